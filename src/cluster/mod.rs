@@ -1,0 +1,1 @@
+//! Whole clusters: observing them, rolling them and converting them.

@@ -1,0 +1,1 @@
+//! etcd's own configuration, translated between versions.

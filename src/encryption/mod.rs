@@ -1,0 +1,1 @@
+//! Kubernetes' encryption at rest.

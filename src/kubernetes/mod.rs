@@ -1,0 +1,1 @@
+//! How Kubernetes lays out its keys and objects in etcd.

@@ -1,0 +1,17 @@
+//! Upgrades, rolls back, converts, re-encrypts and inspects etcd data. `docs/architecture.md` is the map.
+
+pub mod cli;
+pub mod client;
+pub mod cluster;
+pub mod config;
+pub mod encryption;
+pub mod error;
+pub mod kubernetes;
+pub mod online;
+pub mod parallel;
+pub mod plugin;
+pub mod progress;
+pub mod site;
+pub mod text;
+pub mod version;
+pub mod yaml;

@@ -1,0 +1,1 @@
+//! Paged reads and guarded writes on a running cluster.

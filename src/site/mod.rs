@@ -1,0 +1,1 @@
+//! Site steps: a site's own changes to its data.

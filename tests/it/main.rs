@@ -1,0 +1,7 @@
+//! The one integration-test binary: each further one would link wasmtime again.
+
+mod cluster;
+mod encryption;
+mod plugins;
+mod storage;
+pub mod support;
