@@ -1,0 +1,1 @@
+//! Which resource a storage key belongs to.
