@@ -1,1 +1,10 @@
-//! The WebAssembly host.
+//! The wasmtime host, and the components that are bundled with it.
+
+mod cache;
+mod engine;
+pub mod provider;
+mod sandbox;
+pub mod step;
+
+pub use engine::{Wasm, engine};
+pub use sandbox::{Guest, Limits, Sandbox};

@@ -1,0 +1,1 @@
+//! Encryption providers as plugins.
