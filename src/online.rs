@@ -1,1 +1,0 @@
-//! Paged reads and guarded writes on a running cluster.
