@@ -1,1 +1,3 @@
 //! Tests of storage.
+
+mod config;
