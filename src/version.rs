@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 pub struct Minor(pub u64, pub u64);
 
 /// What a minor version can do, or demands of its files.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Feature {
     /// Holds v2 keys, users and roles, and applies v2 writes.
     V2Data,
@@ -22,10 +22,18 @@ pub enum Feature {
     V2Membership,
     /// Serves the v2 API without `--enable-v2`.
     V2ApiByDefault,
+    /// Refreshes a v2 key's TTL and keeps its value.
+    V2Refresh,
     /// Has a db, and pads its WAL frames.
     Db,
     /// Still enforces v3 authentication after a restart.
     EnforcedAuth,
+    /// The "not equal" comparison.
+    NotEqual,
+    /// Puts that keep a key's value or lease.
+    PutsThatKeep,
+    /// Nested transactions, and comparisons of ranges and leases.
+    RichTransactions,
     /// Understands a permission that runs to the end of the key space.
     OpenEndedPermissions,
     /// Replaces a db that is behind the raft snapshot with `INDEX.snap.db`, and panics if there is none.
@@ -41,6 +49,10 @@ pub enum Feature {
     PasswordlessUsers,
     /// Keeps the raft term and configuration in the db, and saves the consistent index for every entry.
     RaftStateInDb,
+    /// Logs a password's hash rather than the password.
+    HashedPasswords,
+    /// Applies the v3 entries for the cluster version, a member's name, a downgrade and the auth status.
+    V3ClusterEntries,
     /// Fails the update of a v2 directory's TTL, which earlier versions apply.
     RejectsDirectoryTtlUpdate,
     /// Keeps `storageVersion` in the db, and can be downgraded while it runs.
@@ -63,13 +75,13 @@ const RELEASES: &[Release] = {
     use Feature::*;
     &[
         release(Minor(2, 2), &[V2Data, V2ClusterEntries, V2Membership, V2ApiByDefault], &[], 0),
-        release(Minor(2, 3), &[], &[], 0),
+        release(Minor(2, 3), &[V2Refresh], &[], 0),
         release(Minor(3, 0), &[Db], &[], 0),
-        release(Minor(3, 1), &[EnforcedAuth], &[], 0),
-        release(Minor(3, 2), &[OpenEndedPermissions, SnapDbSwap], &[], 0),
-        release(Minor(3, 3), &[OptionalFreelist, CorruptAlarm, HashKvAndMoveLeader], &[], 0),
+        release(Minor(3, 1), &[EnforcedAuth, NotEqual], &[], 0),
+        release(Minor(3, 2), &[OpenEndedPermissions, PutsThatKeep, SnapDbSwap], &[], 0),
+        release(Minor(3, 3), &[OptionalFreelist, CorruptAlarm, HashKvAndMoveLeader, RichTransactions], &[], 0),
         release(Minor(3, 4), &[LeaseCheckpoints, Learners, PasswordlessUsers], &[V2ApiByDefault], 0),
-        release(Minor(3, 5), &[RaftStateInDb, RejectsDirectoryTtlUpdate], &[], 0),
+        release(Minor(3, 5), &[RaftStateInDb, HashedPasswords, V3ClusterEntries, RejectsDirectoryTtlUpdate], &[], 0),
         release(Minor(3, 6), &[StorageVersion], &[V2Data, V2Membership], 32),
         release(Minor(3, 7), &[], &[V2ClusterEntries], 11),
     ]

@@ -1,0 +1,69 @@
+//! Accounts for every page of a bbolt file.
+
+use super::*;
+use crate::error::{Error, Result};
+
+/// What a sound file holds.
+#[derive(Clone, Debug, Default)]
+pub struct PageCensus {
+    pub used: u64,
+    pub free: u64,
+    /// Damage that bbolt itself gets past.
+    pub warnings: Vec<Error>,
+}
+
+impl Bolt {
+    /// Checks that no page has two uses, and that a stored freelist names only unused ones.
+    pub fn check_pages(&self) -> Result<PageCensus> {
+        let mut census = PageCensus::default();
+        for (page, _) in (0..).zip(self.metas()?).filter(|(_, meta)| meta.is_none()) {
+            census.warnings.push(self.damaged(page, "is not a valid meta page; the other one is used"));
+        }
+        let mut taken = vec![false; self.meta.pages as usize];
+        let mut take = |pages: Range<u64>| {
+            for page in pages {
+                match taken.get_mut(page as usize) {
+                    Some(slot) if !*slot => *slot = true,
+                    _ => return Err(self.damaged(page, "has two uses, so a write to one would destroy the other")),
+                }
+            }
+            Ok(())
+        };
+        take(0..2)?;
+        let buckets = self.buckets()?;
+        for tree in std::iter::once(self.root_tree()).chain(buckets.iter().map(|bucket| self.tree(bucket))) {
+            let tree = tree?;
+            tree.branch_pages.iter().cloned().try_for_each(&mut take)?;
+            tree.leaf_ids().try_for_each(|id| take(self.pages_of(id)?))?;
+        }
+        let mut listed_free = 0;
+        if self.meta.stores_freelist() {
+            let free = self.freelist()?;
+            take(self.pages_of(self.meta.freelist)?)?;
+            listed_free = free.len() as u64;
+            free.into_iter().try_for_each(|page| take(page..page.saturating_add(1)))?;
+        }
+        census.used = taken.iter().filter(|taken| **taken).count() as u64 - listed_free;
+        census.free = self.meta.pages - census.used;
+        if self.meta.stores_freelist()
+            && let Some(lost) = taken.iter().position(|taken| !taken)
+        {
+            census.warnings.push(self.damaged(lost as u64, "is neither in use nor on the freelist"));
+        }
+        Ok(census)
+    }
+
+    fn freelist(&self) -> Result<Vec<u64>> {
+        let node = self.node(self.meta.freelist)?;
+        let mut ids = node[HEADER..].chunks_exact(8).map(|id| u64_at(id, 0));
+        // A count that does not fit the header stands in the first slot.
+        let count = match u16_at(&node, 10) {
+            u16::MAX => ids.next().unwrap_or(0) as usize,
+            count => count.into(),
+        };
+        if u16_at(&node, 8) != FREELIST_PAGE || count > ids.len() {
+            return Err(self.damaged(self.meta.freelist, "is not a sound freelist"));
+        }
+        Ok(ids.take(count).collect())
+    }
+}
