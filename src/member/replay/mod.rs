@@ -1,0 +1,159 @@
+//! Applies log entries as etcd does at boot (`EtcdServer.apply`): v2 requests and membership changes from the raft
+//! snapshot on, v3 requests from the db's consistent index on. A request that fails changes nothing.
+
+mod auth;
+mod keys;
+mod v2;
+mod v3;
+
+use std::collections::BTreeSet;
+
+use super::load::{Replay, Start};
+use super::membership::{Membership, Peer};
+use super::origin::{Drift, Origin};
+use super::{Member, Raft};
+use crate::error::Result;
+use crate::format::raft::{ConfChangeKind, Entry, Id};
+use crate::format::request::{Request, V3};
+use crate::version::{Feature, Minor};
+
+pub(super) fn replay(start: Start, how: Replay) -> Result<Member> {
+    let parse = |entry: &Entry| Request::parse(entry.borrowed()).ok_or_else(|| start.log.unreadable(entry));
+    let (snapshot, in_db) = (start.snapshot.index, start.db.consistent_index);
+    let id = Id(start.log.metadata.member_id);
+    let last = start.log.last_index().max(snapshot);
+
+    // First only the membership, which decides how far the rest may go.
+    let (membership, membership_index) = starting_membership(&start);
+    let mut committed = start.log.state.commit.max(in_db).max(snapshot);
+    let (mut truth, mut db_copy) = (membership.clone(), start.db.membership.clone());
+    let mut log_needs = BTreeSet::new();
+    let mut log_version = start.membership.as_ref().and_then(|membership| membership.version);
+    let mut v3_requests = Vec::new();
+    for entry in &start.log.entries {
+        let request = parse(entry)?;
+        log_needs.extend(request.needs());
+        log_version = log_version.max(version_set_by(&request));
+        // A sole voter commits its whole log when it starts.
+        if entry.index == committed + 1 && (how == Replay::WholeLog || truth.conf_state().voters == [id.0]) {
+            committed += 1;
+        }
+        for (copy, applied) in [(&mut truth, membership_index), (&mut db_copy, in_db)] {
+            if (applied + 1..=committed).contains(&entry.index) {
+                change_membership(copy, &request).ok_or_else(|| start.log.unreadable(entry))?;
+            }
+        }
+        if let Request::V3(header, request) = request
+            && (in_db + 1..=committed).contains(&entry.index)
+        {
+            v3_requests.push((entry.index, header, request));
+        }
+    }
+    let sole = truth.members.keys().eq([&id]);
+
+    let applied = match how {
+        Replay::Nothing => in_db.max(snapshot),
+        Replay::Safe if !sole => {
+            let contested = v3_requests.iter().find(|(.., request)| v3::peers_might_differ(request, &start.db.backend));
+            contested.map_or(committed, |(index, ..)| index - 1)
+        }
+        _ => committed,
+    };
+    let mut origin = Origin { sole, log_needs, log_version, snapshot_index: snapshot, ..Origin::new(&start.db, truth) };
+    if start.db.bolt.is_some() {
+        origin.db_drift = Drift::between(&db_copy, &origin.membership);
+    }
+    origin.log_needs.extend(start.log.segments.iter().any(|(_, segment)| segment.padded).then_some(Feature::Db));
+    origin.wal_bytes = start.log.segments.iter().map(|(_, segment)| segment.end).sum();
+
+    let Start { snapshot: mark, v2, db, mut log, warnings, .. } = start;
+    origin.warnings = warnings;
+    v3_requests.retain(|(index, ..)| *index <= applied);
+    let mut v3 = v3::Applier::new(db.backend, v3_requests.iter().map(|(.., request)| request))?;
+    let mut v3_requests = v3_requests.into_iter().peekable();
+    let (mut membership, mut v2, mut tail) = (membership, v2::Applier::new(v2), Vec::new());
+    for entry in std::mem::take(&mut log.entries) {
+        let version = membership.version.unwrap_or(origin.version);
+        let request = match v3_requests.next_if(|(index, ..)| *index == entry.index) {
+            Some((_, header, request)) => {
+                v3.apply(&header, &request, version).map_err(|error| error.within(format!("entry {}", entry.index)))?;
+                Request::V3(header, request)
+            }
+            None => Request::parse(entry.borrowed()).expect("it was parsed above"),
+        };
+        if entry.index > applied {
+            origin.tail_needs.extend(request.needs());
+            origin.tail_version = origin.tail_version.max(version_set_by(&request));
+            tail.push(entry);
+        } else if let Request::V2(request) = &request
+            && !request.is_cluster_entry()
+        {
+            v2.apply(request, version)?;
+        } else if entry.index > membership_index {
+            v2.store.index += change_membership(&mut membership, &request).expect("it was applied above");
+        }
+    }
+    origin.updates_directory_ttl = v2.updated_directory;
+
+    let applied_term = if applied == mark.index { Some(mark.term) } else { log.term_of(applied) };
+    let mut raft = Raft { state: log.state, applied, applied_term: applied_term.expect("the log is whole"), tail };
+    raft.state.commit = committed;
+    // An entry can reach the disk before the state that has its term.
+    if raft.last().0 > raft.state.term {
+        (raft.state.term, raft.state.vote) = (raft.last().0, 0);
+    }
+    assert_eq!(raft.last().1, last, "every entry is applied or kept");
+    Ok(Member { id, cluster_id: Id(log.metadata.cluster_id), raft, membership, v2: v2.store, v3: v3.finish(), origin })
+}
+
+/// The copy of the membership that the data's own etcd believes, and the index that it is current at.
+fn starting_membership(start: &Start) -> (Membership, u64) {
+    let db = &start.db;
+    if db.membership.version.is_none_or(|version| version.has(Feature::V2Membership)) {
+        return (start.membership.clone().unwrap_or_default(), start.snapshot.index);
+    }
+    // 3.6 lists members from the db but counts votes by raft's own configuration, so a zombie is one that raft lacks.
+    let mut membership = db.membership.clone();
+    let from_the_start = (start.snapshot.index == 0).then(Default::default);
+    if let Some(raft) = start.snapshot.conf_state.clone().or(from_the_start) {
+        let added = start.log.entries.iter().filter_map(|entry| match Request::parse(entry.borrowed())? {
+            Request::ConfChange(change) if change.kind() != ConfChangeKind::Remove => Some(change.member_id),
+            _ => None,
+        });
+        let in_raft: BTreeSet<_> = added.chain(raft.voters.iter().chain(&raft.learners).copied()).collect();
+        membership.members.retain(|id, _| in_raft.contains(&id.0));
+        membership.members.values_mut().for_each(|peer| peer.learner &= !raft.voters.contains(&peer.id));
+    }
+    (membership, db.consistent_index)
+}
+
+fn version_set_by(request: &Request) -> Option<Minor> {
+    let version = match request {
+        Request::V2(request) if request.is_cluster_entry() && request.path == b"/0/version" => &request.value,
+        Request::V3(_, V3::ClusterVersion(request)) => request.version.as_bytes(),
+        _ => return None,
+    };
+    str::from_utf8(version).ok()?.parse().ok()
+}
+
+/// Returns the number of writes to the v2 store that etcd makes for the request, or `None` if it is unreadable.
+fn change_membership(membership: &mut Membership, request: &Request) -> Option<u64> {
+    if let Some(version) = version_set_by(request) {
+        membership.version = Some(version);
+        return Some(1);
+    }
+    let published = match request {
+        Request::ConfChange(change) => return membership.apply(change),
+        Request::V2(request) if request.is_cluster_entry() => {
+            let id = request.path.strip_prefix(b"/0/members/")?.strip_suffix(b"/attributes")?;
+            let peer: Peer = serde_json::from_slice(&request.value).ok()?;
+            membership.publish(Id::from_hex(id)?, &peer.name, &peer.client_urls)
+        }
+        Request::V3(_, V3::MemberAttributes(request)) => {
+            let attributes = request.attributes.as_ref()?;
+            membership.publish(Id(request.member_id), &attributes.name, &attributes.client_urls)
+        }
+        _ => false,
+    };
+    Some(published.into())
+}

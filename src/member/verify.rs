@@ -1,0 +1,1 @@
+//! A full check of a member.

@@ -1,0 +1,1 @@
+//! Reading, comparing, compacting, saving and restoring data with no server.
