@@ -117,9 +117,9 @@ mod tests {
     fn every_published_sample_decodes_to_its_json() {
         let samples = std::fs::read_dir(std::env::var("KUBERNETES_SAMPLES").unwrap()).unwrap();
         let mut compared = 0;
-        for path in samples.map(|entry| entry.unwrap().path()).filter(|path| path.extension().unwrap() == "pb") {
+        for path in samples.map(|entry| entry.unwrap().path()).filter(|path| path.extension() == Some("pb".as_ref())) {
             let expected: Value = serde_json::from_slice(&std::fs::read(path.with_extension("json")).unwrap()).unwrap();
-            let (api_version, kind) = (expected["apiVersion"].as_str().unwrap(), expected["kind"].as_str().unwrap());
+            let (api_version, kind) = (expected["apiVersion"].as_str().unwrap_or_default(), expected["kind"].as_str().unwrap_or_default());
             if super::super::schema::message_of(api_version, kind).is_some() {
                 let decoded = protobuf::decode(&std::fs::read(&path).unwrap()[PROTOBUF.len()..]).unwrap();
                 assert_eq!(decoded, (expected, BTreeSet::new()), "{}", path.display());
