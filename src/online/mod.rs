@@ -14,6 +14,7 @@ pub use scan::{Range, Scan};
 use crate::client::{Connection, request_failed};
 use crate::error::Result;
 use crate::text::printable;
+use crate::version::Minor;
 
 /// How long a request is tried again while the cluster elects a leader or a member restarts.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -82,6 +83,12 @@ impl Store {
         let options = GetOptions::new().with_range(range.end()).with_count_only();
         let read = self.retry(|| async { self.kv().get(range.start(), Some(options.clone())).await }).await;
         Ok(read.map_err(|cause| request_failed(format!("count {range}"), &cause))?.count() as u64)
+    }
+
+    /// The version of the member that answers.
+    pub async fn version(&self) -> Result<Minor> {
+        let status = self.retry(|| async { self.client.maintenance_client().status().await }).await;
+        status.map_err(|cause| request_failed("get etcd's version", &cause))?.version().parse()
     }
 
     pub async fn grant_lease(&self, ttl: Duration) -> Result<i64> {

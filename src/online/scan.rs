@@ -8,6 +8,7 @@ use tonic::Code;
 use super::{Entry, Store, code};
 use crate::client::request_failed;
 use crate::error::Result;
+use crate::format::record::prefix_end;
 use crate::text::printable;
 
 const PAGE_BYTES: usize = 4 << 20;
@@ -42,12 +43,8 @@ impl Range {
         if self.start.is_empty() { vec![0] } else { self.start.clone() }
     }
 
-    /// To etcd, a single zero byte is the end of the key space.
     pub(super) fn end(&self) -> Vec<u8> {
-        match self.prefix.iter().rposition(|byte| *byte < 0xff) {
-            Some(last) => [&self.prefix[..last], &[self.prefix[last] + 1]].concat(),
-            None => vec![0],
-        }
+        prefix_end(&self.prefix)
     }
 }
 
@@ -78,7 +75,7 @@ impl Store {
 }
 
 impl Scan {
-    /// Leaves every value empty. Newer servers then leave out the lease too.
+    /// Leaves every value empty. From 3.7 etcd then leaves out the lease too.
     #[must_use]
     pub fn keys_only(self, keys_only: bool) -> Self {
         Self { keys_only, ..self }

@@ -89,6 +89,13 @@ impl Wasm {
             })
         })?;
         let types = component.component_type();
+        let ours = format!("{PACKAGE}/");
+        let foreign = sample(types.imports(engine).map(|(name, _)| name).filter(|name| !name.starts_with(&ours)));
+        if !foreign.is_empty() {
+            return Err(Error::usage(format!("it imports {foreign}"))
+                .note("A plugin has no files, network, environment or clock.")
+                .hint("build it without WASI: Rust for wasm32-unknown-unknown, componentize-py with --stub-wasi"));
+        }
         let wanted = format!("{PACKAGE}/{interface}@");
         match types.exports(engine).find_map(|(name, _)| name.strip_prefix(&wanted)) {
             Some(version) if version.parse().is_ok_and(|version| speaks(&version)) => {}
@@ -102,13 +109,6 @@ impl Wasm {
                 return Err(Error::usage(format!("it does not export {wanted}{WIT_VERSION}"))
                     .note(format!("It exports: {}", sample(types.exports(engine).map(|(name, _)| printable(name))))));
             }
-        }
-        let ours = format!("{PACKAGE}/");
-        let foreign = sample(types.imports(engine).map(|(name, _)| name).filter(|name| !name.starts_with(&ours)));
-        if !foreign.is_empty() {
-            return Err(Error::usage(format!("it imports {foreign}"))
-                .note("A plugin has no files, network, environment or clock.")
-                .hint("build it without WASI: Rust for wasm32-unknown-unknown, componentize-py with --stub-wasi"));
         }
         drop(types);
         Ok(component)

@@ -8,7 +8,7 @@ use super::engine::{TICK, engine};
 use crate::error::{Error, Result};
 use crate::text::{printable, size};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     /// Bytes in all the memories and tables of one instance.
     pub memory: usize,

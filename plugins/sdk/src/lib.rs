@@ -128,7 +128,7 @@ macro_rules! export {
                 const ABOUT: [&str; 3] =
                     [env!("CARGO_PKG_NAME"), env!("CARGO_PKG_VERSION"), env!("CARGO_PKG_DESCRIPTION")];
             }
-            #[cfg(target_arch = "wasm32")]
+            #[allow(dead_code)] // In the step's native unit tests, where nothing is exported.
             type Exported = $crate::glue::Plugin<$step>;
             #[cfg(target_arch = "wasm32")]
     $crate::bindings::export_world!(Exported with_types_in $crate::bindings);
