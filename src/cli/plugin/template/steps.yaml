@@ -1,0 +1,7 @@
+steps:
+  - name: "@NAME@"
+    plugin: @WASM@
+    config:
+      prefix: /registry/configmaps/
+      label: example.com/migrated
+      value: "yes"

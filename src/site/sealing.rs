@@ -1,0 +1,88 @@
+//! Keeps encrypted values encrypted, and readable, while steps change and move them.
+
+use super::task::Stored;
+use crate::encryption::{Keyring, is_encrypted, is_path_bound, label};
+use crate::error::{Error, Result};
+use crate::online::{Edit, Fate};
+use crate::text::printable;
+
+/// An edit in plaintext.
+#[derive(Clone, Default)]
+pub struct Draft {
+    pub fate: Fate,
+    /// With no value, a key gets the entry's.
+    pub adds: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+}
+
+/// Fills in the plaintext of each wanted entry that is encrypted and has none yet.
+pub fn open(
+    keyring: &Keyring,
+    batch: &[Stored],
+    opened: &mut [Option<Vec<u8>>],
+    wanted: impl Fn(usize) -> bool,
+) -> Result<()> {
+    let sealed = |at: &usize| opened[*at].is_none() && is_encrypted(batch[*at].value) && wanted(*at);
+    let positions: Vec<_> = (0..batch.len()).filter(sealed).collect();
+    if !positions.is_empty() {
+        let values: Vec<_> = positions.iter().map(|at| (batch[*at].key, batch[*at].value)).collect();
+        positions.into_iter().zip(keyring.open_all(&values)?).for_each(|(at, plain)| opened[at] = Some(plain));
+    }
+    Ok(())
+}
+
+/// The edits as they are to be stored. Whatever a step writes is sealed as the API server would seal it there.
+pub fn finish(
+    keyring: Option<&Keyring>,
+    batch: &[Stored],
+    mut opened: Vec<Option<Vec<u8>>>,
+    drafts: Vec<Draft>,
+) -> Result<Vec<Edit>> {
+    if let Some(keyring) = keyring {
+        open(keyring, batch, &mut opened, |at| drafts[at].adds.iter().any(|(_, value)| value.is_none()))?;
+    }
+    let complete = |((entry, opened), Draft { fate, adds }): ((&Stored, &Option<Vec<u8>>), Draft)| {
+        let old = opened.as_deref().unwrap_or(entry.value);
+        Edit {
+            fate: if matches!(&fate, Fate::Put { value, .. } if value == old) { Fate::Keep } else { fate },
+            adds: adds.into_iter().map(|(key, value)| (key, value.unwrap_or_else(|| old.into()))).collect(),
+        }
+    };
+    let mut edits: Vec<_> = batch.iter().zip(&opened).zip(drafts).map(complete).collect();
+
+    let mut writes: Vec<(&Stored, &[u8], &mut Vec<u8>)> = Vec::new();
+    for (entry, Edit { fate, adds }) in batch.iter().zip(&mut edits) {
+        if let Fate::Put { value, .. } = fate {
+            writes.push((entry, entry.key, value));
+        }
+        writes.extend(adds.iter_mut().map(|(key, value)| (entry, &key[..], value)));
+    }
+    if let Some(keyring) = keyring.filter(|_| !writes.is_empty()) {
+        let sealed = keyring.seal_all(&writes.iter().map(|(_, key, value)| (*key, &value[..])).collect::<Vec<_>>())?;
+        writes.iter_mut().zip(sealed).for_each(|((.., value), sealed)| **value = sealed);
+    }
+    writes.iter().try_for_each(|(entry, key, value)| guard(entry, key, value, keyring.is_some()))?;
+    Ok(edits)
+}
+
+fn guard(source: &Stored, key: &[u8], value: &[u8], has_config: bool) -> Result<()> {
+    if !is_encrypted(source.value) || (has_config && is_encrypted(value)) {
+        return Ok(());
+    }
+    let what = if !is_encrypted(value) {
+        format!("leave a plain value at {}", printable(key))
+    } else if value != source.value {
+        "alter its ciphertext".into()
+    } else if is_path_bound(value) {
+        format!("move it to {}, where it cannot be decrypted", printable(key))
+    } else {
+        return Ok(());
+    };
+    let (source_key, provider) = (printable(source.key), label(source.value));
+    Err(Error::refused(format!("{source_key} is encrypted ({provider}), and the step would {what}")).hint(
+        if has_config {
+            "give an --encryption-config whose first provider for that key encrypts"
+        } else {
+            "pass --encryption-config, so that the step sees plaintext and its changes are sealed again"
+        },
+    ))
+}
