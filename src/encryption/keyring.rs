@@ -168,6 +168,11 @@ impl Keyring {
         &self.0.rules.0
     }
 
+    /// Whether new values of the resource are encrypted, or may be if its group is unknown.
+    pub(super) fn encrypts(&self, resource: Resource) -> bool {
+        self.0.rules.readers(resource).next().is_some_and(|writer| writer != IDENTITY)
+    }
+
     /// The key's resource. Where the key omits a group that we do not know, the plaintext supplies it.
     pub(super) fn resource<'a>(&self, key: &'a [u8], plaintext: &'a [u8]) -> Option<Resource<'a>> {
         let resource = self.0.prefix.resource(key)?;

@@ -1,18 +1,28 @@
 //! Kubernetes' encryption at rest: its configuration, an audit of a store against it, and re-keying.
 
+mod census;
 mod config;
+pub mod files;
 mod keyring;
 mod label;
+pub mod offline;
+pub mod online;
 mod plaintext;
-mod wire;
+mod reseal;
+mod residue;
+mod status;
+mod survey;
 
 use std::path::PathBuf;
 
 pub use keyring::{Keyring, Pair};
 pub use label::{is_encrypted, is_path_bound, label};
+pub use reseal::Rewritten;
+pub use status::Status;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kubernetes::resource::DataPrefix;
+use crate::text::number;
 
 #[derive(Clone, Default, clap::Args)]
 #[command(next_help_heading = "Encryption")]
@@ -40,4 +50,19 @@ impl Flags {
 fn named_file(text: &str) -> Result<(String, PathBuf), &'static str> {
     let named = text.split_once('=').filter(|(name, file)| !name.is_empty() && !file.is_empty());
     named.map(|(name, file)| (name.into(), file.into())).ok_or("expected NAME=FILE.wasm")
+}
+
+/// Under a wrong prefix an audit would pass, and a rewrite succeed, having looked at nothing.
+fn no_objects(prefix: &DataPrefix) -> Error {
+    Error::refused(format!("the store has keys, but no Kubernetes object under {prefix}"))
+        .hint("pass the API server's --etcd-prefix as --etcd-data-prefix")
+}
+
+/// AES-GCM with random nonces wears a key out. The values in the store are a lower bound on its writes.
+fn worn_key(name: &str, values: u64) -> Option<String> {
+    const ADVISED_WRITES: u64 = 200_000;
+    (name.starts_with("aesgcm:") && values > ADVISED_WRITES).then(|| {
+        let (values, advised) = (number(values), number(ADVISED_WRITES));
+        format!("{name} has sealed at least {values} values, and Kubernetes advises {advised} at most; move to KMS v2")
+    })
 }

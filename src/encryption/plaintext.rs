@@ -3,7 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::de::IgnoredAny;
 
-use super::wire::{Value, each_field, take_field};
+use crate::format::wire::{Value, each_field, take_field};
 
 const PROTOBUF: &[u8] = b"k8s\0";
 const CBOR: &[u8] = &[0xd9, 0xd9, 0xf7];

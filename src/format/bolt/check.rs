@@ -8,6 +8,8 @@ use crate::error::{Error, Result};
 pub struct PageCensus {
     pub used: u64,
     pub free: u64,
+    /// The bytes that no tree reaches, in order. They include the room that the file has for growth.
+    pub unused: Vec<Range<u64>>,
     /// Damage that bbolt itself gets past.
     pub warnings: Vec<Error>,
 }
@@ -36,19 +38,26 @@ impl Bolt {
             tree.branch_pages.iter().cloned().try_for_each(&mut take)?;
             tree.leaf_ids().try_for_each(|id| take(self.pages_of(id)?))?;
         }
-        let mut listed_free = 0;
+        let mut listed_free = Vec::new();
         if self.meta.stores_freelist() {
-            let free = self.freelist()?;
+            listed_free = self.freelist()?;
             take(self.pages_of(self.meta.freelist)?)?;
-            listed_free = free.len() as u64;
-            free.into_iter().try_for_each(|page| take(page..page.saturating_add(1)))?;
+            listed_free.iter().try_for_each(|&page| take(page..page.saturating_add(1)))?;
         }
-        census.used = taken.iter().filter(|taken| **taken).count() as u64 - listed_free;
+        census.used = taken.iter().filter(|taken| **taken).count() as u64 - listed_free.len() as u64;
         census.free = self.meta.pages - census.used;
         if self.meta.stores_freelist()
             && let Some(lost) = taken.iter().position(|taken| !taken)
         {
             census.warnings.push(self.damaged(lost as u64, "is neither in use nor on the freelist"));
+        }
+        listed_free.into_iter().for_each(|page| taken[page as usize] = false);
+        taken.resize(taken.len().max(self.file_size.div_ceil(self.meta.page_size) as usize), false);
+        let mut start = 0;
+        for run in taken.chunk_by(|a, b| a == b) {
+            let end = start + run.len() as u64 * self.meta.page_size;
+            census.unused.extend((!run[0]).then_some(start..end));
+            start = end;
         }
         Ok(census)
     }

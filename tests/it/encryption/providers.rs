@@ -1,6 +1,5 @@
 //! The bundled components and the KMS client, through the library.
 
-use std::path::Path;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -9,15 +8,11 @@ use etcd_migrate::kubernetes::resource::DataPrefix;
 use serde_json::{Value, json};
 
 use super::kms::TestKms;
-use super::{config, config_of, identity, keyed, write_config};
+use super::{config, config_of, identity, keyed, load, write_config};
 use crate::support::fixture::fixtures_dir;
 
 const KEY: &[u8] = b"/registry/secrets/default/a";
 const OBJECT: &[u8] = br#"{"apiVersion":"v1","kind":"Secret","data":{"a":"PLAINTEXT-a"}}"#;
-
-fn load(config: &Path) -> Keyring {
-    Keyring::load(config, &[], &[], &DataPrefix::default()).unwrap()
-}
 
 fn keyring(providers: &[Value]) -> Keyring {
     load(&config(tempfile::tempdir().unwrap().path(), providers))

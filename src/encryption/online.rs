@@ -1,0 +1,203 @@
+//! The audit and the rewrite of a running cluster.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use etcd_client::{Client, WatchOptions};
+use tokio::task::block_in_place;
+
+use super::census::{Census, Version};
+use super::keyring::{Keyring, Pair};
+use super::survey::Survey;
+use super::{Rewritten, Status, no_objects};
+use crate::client::{Connection, request_failed};
+use crate::error::{Error, Kind, Result};
+use crate::kubernetes::resource::DataPrefix;
+use crate::online::{Edit, Entry, Range, Rewriter, Store};
+use crate::progress::Progress;
+use crate::text::{count, printable};
+
+/// Each rewritten value is an event for every watcher of its resource.
+pub const DEFAULT_RATE: u32 = 10_000;
+const MAX_PASSES: usize = 3;
+const WATCH_PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub struct Options {
+    /// Values a second.
+    pub rate: Option<NonZeroU32>,
+    /// Goes ahead with no sign that the API servers hold the key.
+    pub force: bool,
+    /// Also seals again what is under the first provider already.
+    pub all: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { rate: NonZeroU32::new(DEFAULT_RATE), force: false, all: false }
+    }
+}
+
+pub async fn status(connection: &Connection, prefix: &DataPrefix, keyring: Option<&Keyring>) -> Result<Status> {
+    let store = Store::connect(connection).await?;
+    let count = |versions: &[Version]| block_in_place(|| Census::of(versions, prefix, keyring));
+    let mut census = Census::default();
+    each_page(&store, Range::prefix(""), |page| {
+        let live =
+            page.iter().map(|it| Version { key: &it.key, value: &it.value, revision: it.mod_revision, live: true });
+        census.merge(Census::of(&live.collect::<Vec<_>>(), prefix, keyring)?);
+        Ok(())
+    })
+    .await?;
+    let (_, revision) = store.get(prefix.as_str().as_bytes()).await?;
+    census.merge(history(&connection.connect().await?, revision, count).await?);
+    Status::new(census, prefix, keyring)
+}
+
+/// Each value in history is the previous value of exactly one event since the last compaction.
+///
+/// The watch covers all keys, because only then is there an event at `revision` to show that it has caught up.
+async fn history(client: &Client, revision: i64, count: impl Fn(&[Version]) -> Result<Census>) -> Result<Census> {
+    let failed = |cause| request_failed("read the history", &cause);
+    let broken = |why: &str| Error::failed(format!("cannot read the history: {}", printable(why)));
+    // Revision 1 is the empty store.
+    let mut from = 2;
+    'afresh: while from <= revision {
+        let options = WatchOptions::new().with_all_keys().with_start_revision(from).with_prev_key();
+        let mut watcher = client.watch_client().max_decoding_message_size(i32::MAX as usize);
+        let mut stream = watcher.watch("", Some(options)).await.map_err(failed)?;
+        let mut census = Census::default();
+        loop {
+            let reply = tokio::time::timeout(WATCH_PATIENCE, stream.message()).await;
+            let reply = reply.map_err(|_| broken("etcd stopped sending it"))?.map_err(failed)?;
+            let reply = reply.ok_or_else(|| broken("etcd closed the watch"))?;
+            if reply.compact_revision() > 0 {
+                from = reply.compact_revision() + 1;
+                continue 'afresh;
+            } else if reply.canceled() {
+                return Err(broken(reply.cancel_reason()));
+            }
+            let superseded = reply.events().iter().filter_map(|event| event.prev_kv());
+            let versions = superseded.map(|kv| Version {
+                key: kv.key(),
+                value: kv.value(),
+                revision: kv.mod_revision(),
+                live: false,
+            });
+            census.merge(count(&versions.collect::<Vec<_>>())?);
+            if reply.events().last().and_then(|event| event.kv()).is_some_and(|kv| kv.mod_revision() >= revision) {
+                return Ok(census);
+            }
+        }
+    }
+    Ok(Census::default())
+}
+
+/// Puts every live value under the first provider. Success means that a scan begun after the last write found no other.
+///
+/// Needs a multi-threaded runtime. The store itself records the progress, so a second run does only what is left.
+pub async fn rewrite(store: &Store, keyring: &Keyring, options: &Options) -> Result<Rewritten> {
+    block_in_place(|| keyring.probe_writers())?;
+    let first = survey(store, keyring).await?;
+    if first.newest_revision == 0 && store.count(&Range::prefix("")).await? > 0 {
+        return Err(no_objects(keyring.prefix()));
+    }
+    if !options.force {
+        first.confirm_writers(keyring)?;
+    }
+    let progress = Progress::new("rewriting", if options.all { first.under[1..].iter().sum() } else { first.stale });
+    let mut rekey = Rekey { keyring, options, start: first.newest_revision, rewritten: 0, progress };
+    let outcome = passes(&store.clone().with_rate(options.rate), first, &mut rekey).await;
+    let last = outcome.map_err(|error| {
+        let done =
+            format!("The run stopped after rewriting {}; a new run does the rest.", count(rekey.rewritten, "value"));
+        Error { kind: Kind::Failed, ..error }.note(done)
+    })?;
+    let mut result = Rewritten::new(keyring, rekey.rewritten, &last.under);
+    if last.of_unknown_age > 0 && !options.all {
+        let advice = "KMS v1 values do not show which key of the KMS they are under; after rotating that, pass --all";
+        result.warnings.push(advice.into());
+    }
+    Ok(result)
+}
+
+async fn passes(store: &Store, mut found: Survey, rekey: &mut Rekey<'_>) -> Result<Survey> {
+    if rekey.options.all {
+        found.stale_folders.append(&mut found.encrypted_folders);
+    }
+    for _ in 0..MAX_PASSES {
+        if found.stale_folders.is_empty() {
+            break;
+        }
+        for folder in found.stale_folders {
+            store.rewrite(store.scan(Range::prefix(folder)), rekey, None).await?;
+        }
+        found = survey(store, rekey.keyring).await?;
+    }
+    match found.stale {
+        0 => Ok(found),
+        stale => Err(still_writing(&count(stale, "value"))),
+    }
+}
+
+fn still_writing(what: &str) -> Error {
+    Error::failed(format!("an API server is not writing with the first provider: it has just written {what}"))
+        .hint("run every API server with this configuration, then run the same command again")
+}
+
+async fn survey(store: &Store, keyring: &Keyring) -> Result<Survey> {
+    let mut survey = Survey::new(keyring);
+    each_page(store, Range::prefix(keyring.prefix().as_str()), |page| {
+        keyring.read_objects(&pairs(page))?.iter().for_each(|(n, reading)| survey.add(keyring, &page[*n], reading));
+        Ok(())
+    })
+    .await?;
+    Ok(survey)
+}
+
+async fn each_page(store: &Store, range: Range, mut visit: impl FnMut(&[Entry]) -> Result<()>) -> Result<()> {
+    let progress = Progress::new("scanning", store.count(&range).await?);
+    let mut scan = store.scan(range);
+    let mut next = scan.next_page().await?;
+    while let Some(page) = next {
+        // The request goes out first, so that etcd prepares the next page while this one is decrypted.
+        let (read, visited) = tokio::join!(biased; scan.next_page(), async { block_in_place(|| visit(&page)) });
+        visited?;
+        progress.advance(page.len() as u64);
+        next = read?;
+    }
+    Ok(())
+}
+
+fn pairs(entries: &[Entry]) -> Vec<Pair<'_>> {
+    entries.iter().map(|entry| (entry.key.as_slice(), entry.value.as_slice())).collect()
+}
+
+struct Rekey<'a> {
+    keyring: &'a Keyring,
+    options: &'a Options,
+    /// Whatever is newer was written during this run.
+    start: i64,
+    rewritten: u64,
+    progress: Progress,
+}
+
+impl Rewriter for Rekey<'_> {
+    fn edit(&mut self, entries: &[Entry]) -> Result<Vec<Edit>> {
+        let values = pairs(entries);
+        let readings = self.keyring.read_objects(&values)?;
+        let is_new = |n: usize| entries[n].mod_revision > self.start;
+        let dissent = readings.iter().find(|(n, reading)| is_new(*n) && reading.slot != reading.writer());
+        if let Some((n, _)) = dissent.filter(|_| !self.options.force) {
+            return Err(still_writing(&printable(&entries[*n].key)));
+        }
+        let new = self.keyring.reseal(&values, &readings, |n, _| self.options.all && !is_new(n))?;
+        let edit = |(entry, new): (_, Option<_>)| new.map_or_else(Edit::default, |new| Edit::replace(entry, new));
+        Ok(entries.iter().zip(new).map(edit).collect())
+    }
+
+    fn committed(&mut self, edits: &[(Entry, Edit)]) {
+        self.rewritten += edits.len() as u64;
+        self.progress.advance(edits.len() as u64);
+    }
+}
