@@ -7,6 +7,7 @@ pub mod config;
 pub mod encryption;
 pub mod error;
 pub mod format;
+pub mod http;
 pub mod kubernetes;
 pub mod member;
 pub mod online;
