@@ -15,6 +15,7 @@ pub mod parallel;
 pub mod plugin;
 pub mod progress;
 pub mod site;
+pub mod table;
 pub mod text;
 pub mod tool;
 pub mod version;

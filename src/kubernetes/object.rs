@@ -9,10 +9,10 @@ use serde_json::Value;
 use super::{crd, protobuf};
 use crate::error::{Error, Result};
 
-const PROTOBUF: &[u8] = b"k8s\0";
+pub const PROTOBUF: &[u8] = b"k8s\0";
 /// How etcd2 held protobuf: the magic in base64.
-const BASE64_PROTOBUF: &[u8] = b"azhzA";
-const CBOR: &[u8] = b"\xd9\xd9\xf7";
+pub const BASE64_PROTOBUF: &[u8] = b"azhzA";
+pub const CBOR: &[u8] = b"\xd9\xd9\xf7";
 /// Marks bytes that JSON shows in base64; Kubernetes writes its strings as unmarked bytes.
 const CBOR_BASE64_TAG: u64 = 22;
 
@@ -119,7 +119,8 @@ mod tests {
         let mut compared = 0;
         for path in samples.map(|entry| entry.unwrap().path()).filter(|path| path.extension() == Some("pb".as_ref())) {
             let expected: Value = serde_json::from_slice(&std::fs::read(path.with_extension("json")).unwrap()).unwrap();
-            let (api_version, kind) = (expected["apiVersion"].as_str().unwrap_or_default(), expected["kind"].as_str().unwrap_or_default());
+            let (api_version, kind) =
+                (expected["apiVersion"].as_str().unwrap_or_default(), expected["kind"].as_str().unwrap_or_default());
             if super::super::schema::message_of(api_version, kind).is_some() {
                 let decoded = protobuf::decode(&std::fs::read(&path).unwrap()[PROTOBUF.len()..]).unwrap();
                 assert_eq!(decoded, (expected, BTreeSet::new()), "{}", path.display());

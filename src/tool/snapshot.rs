@@ -1,0 +1,130 @@
+//! Snapshot files: a db, then the SHA-256 of it.
+
+use std::fmt::{self, Display};
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use ring::digest::{Context, Digest, SHA256, SHA256_OUTPUT_LEN};
+use serde::Serialize;
+
+use crate::error::{Error, IoContext, Result};
+use crate::member::disk::{Disk, NewFile, Ownership, parent_of};
+use crate::member::{Member, write};
+use crate::progress::Progress;
+use crate::text::size;
+use crate::version::Minor;
+
+const TRAILER: u64 = SHA256_OUTPUT_LEN as u64;
+/// Every page size is a multiple of it, which is how etcd tells a snapshot from a bare db.
+const SECTOR: u64 = 512;
+
+#[derive(Debug, Serialize)]
+pub struct Saved {
+    pub file: PathBuf,
+    pub version: Minor,
+    pub revision: i64,
+    pub bytes: u64,
+}
+
+impl Display for Saved {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { file, version, revision, bytes } = self;
+        write!(f, "Saved and verified {}: etcd {version} at revision {revision}, {}.", file.display(), size(*bytes))
+    }
+}
+
+/// Whether the file's size is that of a db with a checksum.
+pub fn has_trailer(path: &Path) -> Result<bool> {
+    Ok(path.metadata().cannot("open", path)?.len() % SECTOR == TRAILER)
+}
+
+/// Fails unless the file ends in the SHA-256 of all that is before it.
+pub fn check_trailer(path: &Path) -> Result<()> {
+    if !has_trailer(path)? {
+        return Err(Error::failed(format!("{} does not end in a checksum", path.display()))
+            .note("It is cut short, or it is a db copied from a data directory."));
+    }
+    let mut file = File::open(path).cannot("open", path)?;
+    let length = file.metadata().cannot("examine", path)?.len() - TRAILER;
+    let (computed, mut stored) = (sha256(&mut file, length).cannot("read", path)?, [0; SHA256_OUTPUT_LEN]);
+    file.read_exact(&mut stored).cannot("read", path)?;
+    if computed.as_ref() != stored {
+        return Err(Error::failed(format!("the checksum of {} is wrong", path.display()))
+            .note("The file was damaged after it was saved.")
+            .hint("use another copy, or an earlier snapshot"));
+    }
+    Ok(())
+}
+
+fn sha256(file: &mut File, length: u64) -> std::io::Result<Digest> {
+    let (mut context, mut buffer) = (Context::new(&SHA256), vec![0; 256 << 10]);
+    let progress = Progress::new("computing the checksum", length);
+    let mut left = length as usize;
+    while left > 0 {
+        let piece = &mut buffer[..left.min(256 << 10)];
+        file.read_exact(piece)?;
+        context.update(piece);
+        left -= piece.len();
+        progress.advance(piece.len() as u64);
+    }
+    Ok(context.finish())
+}
+
+/// Writes the member's v3 data as a snapshot of etcd `version`, and compares it before it gets its name.
+pub fn write(member: &Member, version: Minor, path: &Path) -> Result<Saved> {
+    let mut part = Part::create(path)?;
+    let written = write::db(member, version, &mut part.file)?;
+    let digest = File::open(&part.path).and_then(|mut db| sha256(&mut db, written.bytes)).cannot("read", &part.path)?;
+    part.file.append(digest.as_ref())?;
+    part.finish(|read| write::compare_db(member, read, written.digest))
+}
+
+/// A snapshot that does not have its name yet. Dropping it deletes it.
+pub(super) struct Part {
+    pub file: NewFile,
+    pub path: PathBuf,
+    destination: PathBuf,
+    /// Tells a second run that this file is not the leftover of a killed one.
+    _lock: File,
+}
+
+impl Part {
+    pub fn create(destination: &Path) -> Result<Self> {
+        let replaceable = |old: &std::fs::Metadata| old.is_file() && (old.len() == 0 || old.len() % SECTOR == TRAILER);
+        if destination.metadata().is_ok_and(|old| !replaceable(&old)) {
+            return Err(Error::refused(format!("{} exists and is not a snapshot", destination.display()))
+                .hint("name a new file, or an earlier snapshot to replace"));
+        }
+        let (disk, path) = (Disk::default(), destination.with_added_extension("part"));
+        let busy = || Error::refused(format!("another migrate is saving {}", destination.display()));
+        if let Ok(earlier) = File::open(&path) {
+            earlier.try_lock().map_err(|_| busy())?;
+            std::fs::remove_file(&path).cannot("remove", &path)?;
+        }
+        let file = disk.create(&path, Ownership::ours(0o600))?;
+        let lock = File::open(&path).cannot("open", &path)?;
+        lock.try_lock().map_err(|_| busy())?;
+        Ok(Self { file, path, destination: destination.into(), _lock: lock })
+    }
+
+    /// Syncs the file, loads it for `verify`, and only then gives it its name.
+    pub fn finish(self, verify: impl FnOnce(&Member) -> Result<()>) -> Result<Saved> {
+        self.file.sync()?;
+        let read = Member::load_snapshot(&self.path)?;
+        verify(&read)?;
+        let bytes = self.path.metadata().cannot("examine", &self.path)?.len();
+        let disk = Disk::default();
+        disk.rename(&self.path, &self.destination)?;
+        disk.sync_dir(parent_of(&self.destination))?;
+        let (version, revision) = (read.origin.version, read.v3.history.revision);
+        Ok(Saved { file: self.destination.clone(), version, revision, bytes })
+    }
+}
+
+impl Drop for Part {
+    fn drop(&mut self) {
+        // After `finish` there is nothing to remove.
+        let _ = std::fs::remove_file(&self.path);
+    }
+}
