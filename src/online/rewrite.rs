@@ -155,7 +155,7 @@ impl Store {
         let mut next = scan.next_page().await?;
         while let Some(page) = next {
             let commit = self.rewrite_page(page, rewriter, bookmark.as_deref_mut(), &mut budget);
-            let (read, committed) = tokio::join!(scan.next_page(), commit);
+            let (read, committed) = tokio::join!(biased; scan.next_page(), commit);
             committed?;
             next = read?;
         }

@@ -3,6 +3,7 @@
 use std::fmt::{self, Display};
 
 use etcd_client::GetOptions;
+use tokio::task::block_in_place;
 use tonic::Code;
 
 use super::{Entry, Store, code};
@@ -101,6 +102,18 @@ impl Scan {
         let bytes: usize = page.iter().map(|entry| entry.key.len() + entry.value.len()).sum();
         self.page_keys = (PAGE_BYTES * page.len() / bytes.max(1)).clamp(1, MAX_PAGE_KEYS.min(self.page_keys * 8));
         Ok(Some(page))
+    }
+
+    /// Calls `visit`, which may block, with each page. Needs a multi-threaded runtime.
+    pub async fn each_page(mut self, mut visit: impl FnMut(&[Entry]) -> Result<()>) -> Result<()> {
+        let mut next = self.next_page().await?;
+        while let Some(page) = next {
+            // The request goes out first, so that etcd prepares the next page while this one is visited.
+            let (read, visited) = tokio::join!(biased; self.next_page(), async { block_in_place(|| visit(&page)) });
+            visited?;
+            next = read?;
+        }
+        Ok(())
     }
 }
 

@@ -116,5 +116,6 @@ impl Wasm {
 }
 
 fn speaks(version: &semver::Version) -> bool {
-    version.major == WIT_VERSION.major && version.minor <= WIT_VERSION.minor && version.pre.is_empty()
+    let oldest = semver::Version::new(WIT_VERSION.major, 0, 0);
+    *version >= oldest && (version.major, version.minor) <= (WIT_VERSION.major, WIT_VERSION.minor)
 }

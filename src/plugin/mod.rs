@@ -2,9 +2,11 @@
 
 mod cache;
 mod engine;
+mod pool;
 pub mod provider;
 mod sandbox;
 pub mod step;
 
 pub use engine::{Wasm, engine};
+pub use pool::{Pool, batches};
 pub use sandbox::{Guest, Limits, Sandbox};

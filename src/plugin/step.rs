@@ -1,10 +1,8 @@
 //! Calls a component of the `step` world.
 
-use std::sync::{Mutex, PoisonError};
-
 use wasmtime::component::{ComponentNamedList, ComponentType, Instance, InstancePre, Lift, Linker, Lower, TypedFunc};
 
-use super::{Guest, Limits, Sandbox, Wasm, engine};
+use super::{Guest, Limits, Pool, Sandbox, Wasm, engine};
 use crate::error::{Error, Result};
 use crate::text::printable;
 
@@ -23,8 +21,6 @@ pub const BUNDLED: [(&str, Wasm); 3] = [
     ("kubelet-paths", Wasm::bundled(include_bytes!("bundled/kubelet-paths.wasm"))),
 ];
 
-/// Some guests, Python among them, leak each batch. An instance that has grown this much is replaced.
-const MAX_GROWTH: usize = 16 << 20;
 const MAX_TEXT_CHARS: usize = 1000;
 
 /// The WIT's `entry`, borrowed so that a value is copied once, straight into the guest.
@@ -54,56 +50,50 @@ impl Plugin {
         let linked = Linker::new(engine()?).instantiate_pre(&component).map_err(|cause| {
             Error::usage(format!("it does not fit the `step` world: {}", tame(&format!("{cause:#}"))))
         })?;
-        let (about,): (About,) = Running::start(&linked, limits)?.call("describe", ())?;
+        let (mut sandbox, instance) = start(&linked, limits)?;
+        let (about,): (About,) = call(&mut sandbox, &instance, "describe", ())?;
         let about = About { name: tame(&about.name), version: tame(&about.version), summary: tame(&about.summary) };
         Ok(Self { linked, limits, about })
     }
 
     /// `config` is JSON. The inner error is the plugin's objection to it.
     pub fn configure(&self, config: &str, direction: Direction) -> Result<Result<Configured, String>> {
-        Ok(self.instance(config, direction)?.map(|(running, scope)| Configured {
+        Ok(self.instance(config, direction)?.map(|(_, scope)| Configured {
             plugin: self.clone(),
             config: config.into(),
             direction,
-            idle: Mutex::new(vec![running]),
+            pool: Pool::default(),
             scope,
         }))
     }
 
     fn instance(&self, config: &str, direction: Direction) -> Result<Result<(Running, Scope), String>> {
-        let mut running = Running::start(&self.linked, self.limits)?;
-        let (scope,): (Result<Scope, String>,) = running.call("configure", (config, direction))?;
-        running.fresh_memory = running.sandbox.memory_used();
-        Ok(scope.map(|scope| (running, scope)).map_err(|reason| tame(&reason)))
+        let (mut sandbox, instance) = start(&self.linked, self.limits)?;
+        let (scope,): (Result<Scope, String>,) = call(&mut sandbox, &instance, "configure", (config, direction))?;
+        Ok(scope.map(|scope| ((sandbox, instance), scope)).map_err(|reason| tame(&reason)))
     }
 }
 
-struct Running {
-    sandbox: Sandbox<()>,
-    instance: Instance,
-    fresh_memory: usize,
+type Running = (Sandbox<()>, Instance);
+
+fn start(linked: &InstancePre<Guest<()>>, limits: Limits) -> Result<Running> {
+    let mut sandbox = Sandbox::new((), limits)?;
+    let instance = sandbox.call(|store| linked.instantiate(store))?;
+    Ok((sandbox, instance))
 }
 
-impl Running {
-    fn start(linked: &InstancePre<Guest<()>>, limits: Limits) -> Result<Self> {
-        let mut sandbox = Sandbox::new((), limits)?;
-        let instance = sandbox.call(|store| linked.instantiate(store))?;
-        Ok(Self { sandbox, instance, fresh_memory: 0 })
-    }
-
-    fn call<P, R>(&mut self, name: &str, parameters: P) -> Result<R>
-    where
-        P: ComponentNamedList + Lower,
-        R: ComponentNamedList + Lift + 'static,
-    {
-        self.sandbox.call(|store| {
-            let interface = self.instance.get_export_index(&mut *store, None, EXPORT);
-            let index = self.instance.get_export_index(&mut *store, interface.as_ref(), name);
-            let index = index.ok_or_else(|| wasmtime::format_err!("it has no function `{name}`"))?;
-            let function: TypedFunc<P, R> = self.instance.get_typed_func(&mut *store, index)?;
-            function.call(store, parameters)
-        })
-    }
+fn call<P, R>(sandbox: &mut Sandbox<()>, instance: &Instance, name: &str, parameters: P) -> Result<R>
+where
+    P: ComponentNamedList + Lower,
+    R: ComponentNamedList + Lift + 'static,
+{
+    sandbox.call(|store| {
+        let interface = instance.get_export_index(&mut *store, None, EXPORT);
+        let index = instance.get_export_index(&mut *store, interface.as_ref(), name);
+        let index = index.ok_or_else(|| wasmtime::format_err!("it has no function `{name}`"))?;
+        let function: TypedFunc<P, R> = instance.get_typed_func(&mut *store, index)?;
+        function.call(store, parameters)
+    })
 }
 
 /// A step with its config and direction. Any number of threads may call it at once.
@@ -111,7 +101,7 @@ pub struct Configured {
     plugin: Plugin,
     config: String,
     direction: Direction,
-    idle: Mutex<Vec<Running>>,
+    pool: Pool<(), Instance>,
     pub scope: Scope,
 }
 
@@ -127,16 +117,9 @@ impl Configured {
     }
 
     fn call<R: Lift + 'static>(&self, name: &str, batch: &[Entry]) -> Result<Result<R, String>> {
-        let idle = || self.idle.lock().unwrap_or_else(PoisonError::into_inner);
-        let reused = idle().pop();
-        let mut running = match reused {
-            Some(running) => running,
-            None => self.plugin.instance(&self.config, self.direction)?.map_err(Error::failed)?.0,
-        };
-        let (answer,): (Result<R, String>,) = running.call(name, (batch,))?;
-        if running.sandbox.memory_used() - running.fresh_memory < MAX_GROWTH {
-            idle().push(running);
-        }
+        let start = || Ok(self.plugin.instance(&self.config, self.direction)?.map_err(Error::failed)?.0);
+        let (answer,): (Result<R, String>,) =
+            self.pool.with(start, |sandbox, instance| call(sandbox, instance, name, (batch,)))?;
         Ok(answer.map_err(|reason| tame(&reason)))
     }
 }

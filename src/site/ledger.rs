@@ -9,6 +9,7 @@ use super::file::Fingerprint;
 use super::task::Task;
 use crate::error::{Error, Result};
 use crate::text::printable;
+use crate::version::Minor;
 
 /// No plugin is shown these keys, and none may write them.
 pub const PREFIX: &str = "/etcd-migrate/steps/";
@@ -99,6 +100,11 @@ impl Ledger {
             Some(record) => self.records.insert(name.into(), record),
             None => self.records.remove(name),
         };
+    }
+
+    /// The latest version for which a step has been applied.
+    pub fn reached(&self) -> Option<Minor> {
+        self.records.values().filter_map(|record| record.fingerprint.at).max()
     }
 
     /// Oldest first.

@@ -5,6 +5,7 @@ mod file;
 mod ledger;
 mod offline;
 mod online;
+mod rehearsal;
 mod report;
 mod schedule;
 mod sealing;
@@ -26,7 +27,8 @@ pub use schedule::{Due, pending};
 pub use status::Status;
 pub use trial::{Declared, Trial};
 
-use crate::encryption::{self, Keyring};
+use self::sealing::Keyrings;
+use crate::encryption;
 use crate::error::{Error, Result};
 use crate::kubernetes::resource::DataPrefix;
 
@@ -43,6 +45,9 @@ pub struct Secrecy {
     /// Show what a plugin says even after it has seen decrypted values
     #[arg(long)]
     pub show_plugin_text: bool,
+    /// The --etcd-prefix to which steps move encrypted objects, and from which their reversal moves them back
+    #[arg(long, value_name = "PREFIX", requires = "encryption_config")]
+    pub new_etcd_data_prefix: Option<DataPrefix>,
     #[command(flatten)]
     pub encryption: encryption::Flags,
 }
@@ -72,14 +77,16 @@ impl Flags {
 pub struct Steps {
     steps: Vec<Step>,
     data_prefix: DataPrefix,
-    keyring: Option<Keyring>,
+    keyrings: Option<Keyrings>,
     show_plugin_text: bool,
 }
 
 impl Steps {
     pub fn new(steps: Vec<Step>, secrecy: &Secrecy, data_prefix: &DataPrefix) -> Result<Self> {
-        let keyring = secrecy.encryption.load(data_prefix)?;
-        Ok(Self { steps, data_prefix: data_prefix.clone(), keyring, show_plugin_text: secrecy.show_plugin_text })
+        let prefixes = [data_prefix].into_iter().chain(&secrecy.new_etcd_data_prefix);
+        let loaded = prefixes.map(|prefix| secrecy.encryption.load(prefix)).collect::<Result<Option<_>>>()?;
+        let keyrings = loaded.map(Keyrings);
+        Ok(Self { steps, data_prefix: data_prefix.clone(), keyrings, show_plugin_text: secrecy.show_plugin_text })
     }
 
     pub fn is_empty(&self) -> bool {

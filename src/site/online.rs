@@ -3,8 +3,8 @@
 use tokio::task::block_in_place;
 
 use super::ledger::{self, Cursor, Ledger, Record};
-use super::report::{Targets, occupied};
-use super::task::{Stored, Task};
+use super::rehearsal::{check_ahead, each_page, edits, rehearse};
+use super::task::Task;
 use super::{Direction, Due, Report, Steps};
 use crate::error::{Error, Kind, Result};
 use crate::online::{Bookmark, Edit, Entry, Range, Rewriter, Store};
@@ -48,10 +48,11 @@ impl LiveLedger {
 }
 
 impl Steps {
-    /// What [`Steps::run_online`] would run. Also loads those plugins and checks their configs.
+    /// What [`Steps::run_online`] would run. Also loads those plugins, and hears the vetoes that can be heard now.
     pub async fn due_online(&self, store: &Store, from: Minor, to: Minor) -> Result<Vec<Due>> {
-        let due = self.due(&LiveLedger::read(store).await?.ledger, from, to)?;
-        block_in_place(|| self.tasks(&due).map(drop))?;
+        let LiveLedger { ledger, .. } = LiveLedger::read(store).await?;
+        let due = self.due(&ledger, from, to)?;
+        check_ahead(store, &block_in_place(|| self.tasks(&due))?, &ledger, 0).await?;
         Ok(due)
     }
 
@@ -64,7 +65,9 @@ impl Steps {
 
     pub async fn run_due_online(&self, store: &Store, mut live: LiveLedger, due: &[Due]) -> Result<Vec<Report>> {
         let mut reports = Vec::new();
-        for task in &block_in_place(|| self.tasks(due))? {
+        let tasks = block_in_place(|| self.tasks(due))?;
+        check_ahead(store, &tasks, &live.ledger, 1).await?;
+        for task in &tasks {
             let done = &due[..reports.len()];
             let stopped = |error: Error, state: &str| {
                 let error = Error { kind: Kind::Failed, ..task.name(error) };
@@ -93,67 +96,6 @@ impl Steps {
         }
         Ok(reports)
     }
-}
-
-fn stored(entry: &Entry) -> Stored<'_> {
-    Stored { key: &entry.key, value: &entry.value, lease: entry.lease }
-}
-
-/// One edit for each entry; none for those that are hidden from the step or that it has done.
-fn edits(task: &Task, record: Option<&Record>, entries: &[Entry]) -> Result<Vec<Edit>> {
-    let awaited = |entry: &Entry| task.awaits(record, &entry.key, entry.create_revision);
-    let shown: Vec<_> = entries.iter().filter(|entry| awaited(entry)).map(stored).collect();
-    let mut edits = task.edits(&shown, record.map_or(&[], |record| &record.leases))?.into_iter();
-    Ok(entries.iter().map(|entry| awaited(entry).then(|| edits.next()).flatten().unwrap_or_default()).collect())
-}
-
-/// Calls `visit`, which may block, with each page of the keys under `prefixes` that follow `after`.
-async fn each_page(
-    store: &Store,
-    prefixes: &[Vec<u8>],
-    after: &[u8],
-    keys_only: bool,
-    mut visit: impl FnMut(Vec<Entry>) -> Result<()>,
-) -> Result<()> {
-    for prefix in prefixes {
-        let mut scan = store.scan(Range::prefix(&prefix[..]).after(after)).keys_only(keys_only);
-        while let Some(page) = scan.next_page().await? {
-            block_in_place(|| visit(page))?;
-        }
-    }
-    Ok(())
-}
-
-/// Finds a veto, a failing plugin or a clash of keys while nothing has been written.
-async fn rehearse(store: &Store, task: &Task<'_>, record: Option<&Record>) -> Result<Report> {
-    let cursor = record.and_then(|record| record.unfinished.as_ref());
-    if cursor.is_none() {
-        let mut any = false;
-        let check = |page: Vec<Entry>| {
-            let shown: Vec<_> = page.iter().filter(|entry| task.checks.covers(&entry.key)).map(stored).collect();
-            any |= !shown.is_empty();
-            if shown.is_empty() { Ok(()) } else { task.check(&shown) }
-        };
-        each_page(store, task.checks.list(), &[], !task.needs_values, check).await?;
-        if !any {
-            block_in_place(|| task.check(&[]))?;
-        }
-    }
-
-    let (mut report, mut targets) = (Report::new(task), Targets::default());
-    let tally = |page: Vec<Entry>| {
-        page.iter().zip(edits(task, record, &page)?).try_for_each(|(entry, edit)| {
-            report.add(&entry.key, &edit);
-            targets.claim(&entry.key, &edit)
-        })
-    };
-    each_page(store, task.reads.list(), cursor.map_or(&[], |cursor| &cursor.after), false, tally).await?;
-    if !targets.is_empty() {
-        let vacant =
-            |entry: &Entry| targets.source_of(&entry.key).map_or(Ok(()), |from| Err(occupied(from, &entry.key)));
-        each_page(store, task.writes.list(), &[], true, |page| page.iter().try_for_each(vacant)).await?;
-    }
-    Ok(report)
 }
 
 struct Run<'a> {
@@ -219,7 +161,7 @@ async fn perform(store: &Store, task: &Task<'_>, live: &mut LiveLedger, rehearsa
     let own_keys = record.unfinished.take().map_or(0, |cursor| cursor.own_keys);
 
     let mut young = 0;
-    let count_young = |page: Vec<Entry>| {
+    let count_young = |page: &[Entry]| {
         let is_young = |entry: &&Entry| entry.create_revision > cursor.start_revision && task.reads.covers(&entry.key);
         young += page.iter().filter(is_young).count() as u64;
         Ok(())

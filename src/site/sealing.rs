@@ -1,10 +1,30 @@
 //! Keeps encrypted values encrypted, and readable, while steps change and move them.
 
 use super::task::Stored;
-use crate::encryption::{Keyring, is_encrypted, is_path_bound, label};
+use crate::encryption::{Keyring, Pair, is_encrypted, is_path_bound, label};
 use crate::error::{Error, Result};
 use crate::online::{Edit, Fate};
 use crate::text::printable;
+
+/// The encryption config under each API server prefix that keys lie under or move to.
+#[derive(Clone)]
+pub struct Keyrings(pub Vec<Keyring>);
+
+impl Keyrings {
+    /// Gives each value to the keyring with the longest prefix of its key, or else to the first.
+    fn each(&self, values: &[Pair], work: impl Fn(&Keyring, &[Pair]) -> Result<Vec<Vec<u8>>>) -> Result<Vec<Vec<u8>>> {
+        let prefix = |n: &usize| self.0[*n].prefix().as_str().as_bytes();
+        let owner =
+            |key: &[u8]| (0..self.0.len()).filter(|n| key.starts_with(prefix(n))).max_by_key(|n| prefix(n).len());
+        let mut results = vec![Vec::new(); values.len()];
+        for (n, keyring) in self.0.iter().enumerate() {
+            let (positions, own): (Vec<_>, Vec<Pair>) =
+                values.iter().copied().enumerate().filter(|(_, (key, _))| owner(key).unwrap_or(0) == n).unzip();
+            positions.into_iter().zip(work(keyring, &own)?).for_each(|(at, result)| results[at] = result);
+        }
+        Ok(results)
+    }
+}
 
 /// An edit in plaintext.
 #[derive(Clone, Default)]
@@ -16,7 +36,7 @@ pub struct Draft {
 
 /// Fills in the plaintext of each wanted entry that is encrypted and has none yet.
 pub fn open(
-    keyring: &Keyring,
+    keyrings: &Keyrings,
     batch: &[Stored],
     opened: &mut [Option<Vec<u8>>],
     wanted: impl Fn(usize) -> bool,
@@ -25,20 +45,23 @@ pub fn open(
     let positions: Vec<_> = (0..batch.len()).filter(sealed).collect();
     if !positions.is_empty() {
         let values: Vec<_> = positions.iter().map(|at| (batch[*at].key, batch[*at].value)).collect();
-        positions.into_iter().zip(keyring.open_all(&values)?).for_each(|(at, plain)| opened[at] = Some(plain));
+        positions
+            .into_iter()
+            .zip(keyrings.each(&values, Keyring::open_all)?)
+            .for_each(|(at, plain)| opened[at] = Some(plain));
     }
     Ok(())
 }
 
 /// The edits as they are to be stored. Whatever a step writes is sealed as the API server would seal it there.
 pub fn finish(
-    keyring: Option<&Keyring>,
+    keyrings: Option<&Keyrings>,
     batch: &[Stored],
     mut opened: Vec<Option<Vec<u8>>>,
     drafts: Vec<Draft>,
 ) -> Result<Vec<Edit>> {
-    if let Some(keyring) = keyring {
-        open(keyring, batch, &mut opened, |at| drafts[at].adds.iter().any(|(_, value)| value.is_none()))?;
+    if let Some(keyrings) = keyrings {
+        open(keyrings, batch, &mut opened, |at| drafts[at].adds.iter().any(|(_, value)| value.is_none()))?;
     }
     let complete = |((entry, opened), Draft { fate, adds }): ((&Stored, &Option<Vec<u8>>), Draft)| {
         let old = opened.as_deref().unwrap_or(entry.value);
@@ -56,11 +79,12 @@ pub fn finish(
         }
         writes.extend(adds.iter_mut().map(|(key, value)| (entry, &key[..], value)));
     }
-    if let Some(keyring) = keyring.filter(|_| !writes.is_empty()) {
-        let sealed = keyring.seal_all(&writes.iter().map(|(_, key, value)| (*key, &value[..])).collect::<Vec<_>>())?;
+    if let Some(keyrings) = keyrings.filter(|_| !writes.is_empty()) {
+        let plain: Vec<_> = writes.iter().map(|(_, key, value)| (*key, &value[..])).collect();
+        let sealed = keyrings.each(&plain, Keyring::seal_all)?;
         writes.iter_mut().zip(sealed).for_each(|((.., value), sealed)| **value = sealed);
     }
-    writes.iter().try_for_each(|(entry, key, value)| guard(entry, key, value, keyring.is_some()))?;
+    writes.iter().try_for_each(|(entry, key, value)| guard(entry, key, value, keyrings.is_some()))?;
     Ok(edits)
 }
 
@@ -80,7 +104,8 @@ fn guard(source: &Stored, key: &[u8], value: &[u8], has_config: bool) -> Result<
     let (source_key, provider) = (printable(source.key), label(source.value));
     Err(Error::refused(format!("{source_key} is encrypted ({provider}), and the step would {what}")).hint(
         if has_config {
-            "give an --encryption-config whose first provider for that key encrypts"
+            "the config's first provider for that key must encrypt; for a move to another --etcd-prefix, pass \
+             --new-etcd-data-prefix"
         } else {
             "pass --encryption-config, so that the step sees plaintext and its changes are sealed again"
         },

@@ -10,12 +10,10 @@ use super::sealing::{self, Draft};
 use super::{Direction, Due, Steps};
 use crate::error::{Error, Result};
 use crate::online::{Edit, Fate};
+use crate::plugin::batches;
 use crate::plugin::step::{self, Action, Change, Configured, NewKey, Plugin};
 use crate::text::{printable, sample, size};
 
-/// Small enough to stay in a core's cache on its way into the guest.
-const BATCH_BYTES: usize = 256 << 10;
-const BATCH_KEYS: usize = 256;
 /// etcd's default `--max-request-bytes`: no client could write a larger value again.
 const MAX_VALUE_BYTES: usize = 3 << 19;
 /// An entry's changes must fit into one transaction.
@@ -28,6 +26,12 @@ pub struct Stored<'a> {
     pub key: &'a [u8],
     pub value: &'a [u8],
     pub lease: i64,
+}
+
+impl Stored<'_> {
+    fn bytes(&self) -> usize {
+        self.key.len() + self.value.len()
+    }
 }
 
 /// Sorted, and none inside another, so that scanning them in turn gives each key once and in order.
@@ -50,11 +54,17 @@ impl Prefixes {
     pub fn list(&self) -> &[Vec<u8>] {
         &self.0
     }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.0.iter().any(|ours| other.0.iter().any(|theirs| ours.starts_with(theirs) || theirs.starts_with(ours)))
+    }
 }
 
 enum Logic {
     Plugin(Box<Configured>),
     AttachLease(Duration),
+    /// The reversal of a step that only checks.
+    Nothing,
 }
 
 pub struct Task<'a> {
@@ -95,7 +105,7 @@ impl<'a> Task<'a> {
         direction: Direction,
         compiled: &mut Vec<(&'a Step, Plugin)>,
     ) -> Result<Self> {
-        let (logic, plugin, scope) = if let Some(wasm) = step.code.wasm() {
+        let (mut logic, plugin, mut scope) = if let Some(wasm) = step.code.wasm() {
             let same = |other: &Step| other.fingerprint.code == step.fingerprint.code && other.limits == step.limits;
             let plugin = match compiled.iter().find(|(other, _)| same(other)) {
                 Some((_, plugin)) => plugin.clone(),
@@ -114,6 +124,12 @@ impl<'a> Task<'a> {
             let scope = step::Scope { checks: Vec::new(), reads, writes, needs_values: false, reversible: true };
             (Logic::AttachLease(duration), attach_lease::NAME.into(), scope)
         };
+        if scope.writes.is_empty() && !scope.reversible {
+            scope.reversible = true;
+            if direction == Direction::Down {
+                (logic, scope.checks, scope.reads) = (Logic::Nothing, Vec::new(), Vec::new());
+            }
+        }
         if scope.checks.len() + scope.reads.len() + scope.writes.len() > MAX_PREFIXES {
             return Err(Error::failed(format!("the plugin declares more than {MAX_PREFIXES} prefixes")));
         }
@@ -154,6 +170,10 @@ impl<'a> Task<'a> {
         self.reads.covers(key) && cursor.is_none_or(|cursor| cursor.awaits(key, create_revision))
     }
 
+    pub fn seals(&self) -> bool {
+        self.steps.keyrings.is_some()
+    }
+
     /// The lease that must be granted, and added to the step's record, before its edits are made.
     pub fn lease_to_grant(&self) -> Option<Duration> {
         match self.logic {
@@ -165,8 +185,8 @@ impl<'a> Task<'a> {
     /// Lets the plugin veto. Call it with no entries only if there is no key under `checks` at all.
     pub fn check(&self, entries: &[Stored]) -> Result<()> {
         let Logic::Plugin(plugin) = &self.logic else { return Ok(()) };
-        let mut batches = self.batches(entries);
-        for batch in batches.next().or(Some(&[])).into_iter().chain(batches) {
+        let mut all = batches(entries, Stored::bytes);
+        for batch in all.next().or(Some(&[])).into_iter().chain(all) {
             let opened = self.open(batch)?;
             plugin
                 .check(&self.shown(batch, &opened))?
@@ -177,39 +197,32 @@ impl<'a> Task<'a> {
 
     /// One edit for each entry. `leases` are those in the step's record.
     pub fn edits(&self, entries: &[Stored], leases: &[i64]) -> Result<Vec<Edit>> {
-        let Logic::Plugin(plugin) = &self.logic else {
-            return Ok(entries.iter().map(|entry| attach_lease::edit(entry, self.direction, leases)).collect());
+        let plugin = match &self.logic {
+            Logic::Plugin(plugin) => plugin,
+            Logic::AttachLease(_) => {
+                return Ok(entries.iter().map(|entry| attach_lease::edit(entry, self.direction, leases)).collect());
+            }
+            Logic::Nothing => return Ok(vec![Edit::default(); entries.len()]),
         };
         let mut edits = Vec::with_capacity(entries.len());
-        for batch in self.batches(entries) {
+        for batch in batches(entries, Stored::bytes) {
             let opened = self.open(batch)?;
             let changes = plugin.transform(&self.shown(batch, &opened))?;
             let changes =
                 changes.map_err(|reason| Error::failed(format!("the plugin failed: {}", self.quote(reason))))?;
             let drafts = self.drafts(batch, changes)?;
-            edits.extend(sealing::finish(self.steps.keyring.as_ref(), batch, opened, drafts)?);
+            edits.extend(sealing::finish(self.steps.keyrings.as_ref(), batch, opened, drafts)?);
         }
         Ok(edits)
-    }
-
-    fn batches<'e>(&self, mut entries: &'e [Stored<'e>]) -> impl Iterator<Item = &'e [Stored<'e>]> {
-        std::iter::from_fn(move || {
-            let mut bytes = 0;
-            let has_room = |entry: &&Stored| {
-                bytes += entry.key.len() + entry.value.len();
-                bytes <= BATCH_BYTES
-            };
-            entries.split_off(..entries.iter().take(BATCH_KEYS).take_while(has_room).count().max(1))
-        })
     }
 
     /// The plaintext of each encrypted value that the plugin is to see.
     fn open(&self, batch: &[Stored]) -> Result<Vec<Option<Vec<u8>>>> {
         let mut opened = vec![None; batch.len()];
-        if let Some(keyring) = &self.steps.keyring
+        if let Some(keyrings) = &self.steps.keyrings
             && self.needs_values
         {
-            sealing::open(keyring, batch, &mut opened, |_| true)?;
+            sealing::open(keyrings, batch, &mut opened, |_| true)?;
             self.saw_plaintext.fetch_or(opened.iter().any(Option::is_some), Ordering::Relaxed);
         }
         Ok(opened)

@@ -99,8 +99,8 @@ impl Steps {
         let digest_batch = |batch: Cow<'_, Batch>| {
             let entries: Vec<_> = batch.rows().map(|row| stored(&row)).collect();
             let mut opened = vec![None; entries.len()];
-            if let Some(keyring) = &self.keyring {
-                sealing::open(keyring, &entries, &mut opened, |_| true)?;
+            if let Some(keyrings) = &self.keyrings {
+                sealing::open(keyrings, &entries, &mut opened, |_| true)?;
             }
             let digests = entries.iter().zip(&opened).map(|(entry, opened)| {
                 let plaintext = opened.as_deref().unwrap_or(entry.value);

@@ -26,7 +26,9 @@ pub trait Step: serde::de::DeserializeOwned + 'static {
     }
 
     /// What happens to one of the keys under [`Scope::reads`].
-    fn up(&self, entry: &Entry) -> Result<Change>;
+    fn up(&self, _entry: &Entry) -> Result<Change> {
+        Ok(Change::keep())
+    }
 
     /// Undoes [`Step::up`]. Called only if the scope is [`Scope::reversible`].
     fn down(&self, _entry: &Entry) -> Result<Change> {

@@ -29,6 +29,7 @@ pub fn run(command: &Command, steps: &Steps, path: &Path, wal_dir: Option<&Path>
         .map_err(|error| if error.kind == Kind::Refused { error } else { error.note("Nothing was changed.") })?;
     if member.v3.history.revision != revision {
         dir.rewrite(&mut member, Original::Keep)?;
+        tracing::info!("The original is kept: `migrate undo` puts it back, `migrate clean` deletes it.");
     }
     Ok(outcome)
 }

@@ -1,15 +1,23 @@
 //! `migrate steps --endpoints`.
 
+use std::time::Duration;
+
 use super::{Command, Outcome, Work};
 use crate::client::Connection;
 use crate::error::Result;
+use crate::http::Http;
 use crate::online::Store;
 use crate::site::{LiveLedger, Steps};
+use crate::version::Minor;
 
 pub async fn run(command: &Command, steps: &Steps, connection: &Connection) -> Result<Outcome> {
     let store = Store::connect(connection).await?.with_rate(command.run_args().and_then(|args| args.rate));
-    let version = store.version().await?;
     let mut live = LiveLedger::read(&store).await?;
+    // While the cluster version is behind this member's, that version's steps are neither applied nor reverted.
+    let member = store.version().await?;
+    let version = cluster_version(connection)
+        .await?
+        .map_or(member, |cluster| live.ledger.reached().map_or(cluster, |reached| reached.max(cluster)).min(member));
     Ok(match command.work(steps, &live.ledger, version)? {
         Work::Show(status) => Outcome::Status(status),
         Work::Rehearse(due) => {
@@ -22,4 +30,17 @@ pub async fn run(command: &Command, steps: &Steps, connection: &Connection) -> R
             Outcome::Recorded { step: name.into(), forgotten }
         }
     })
+}
+
+/// None where no endpoint serves HTTP, as with `--listen-client-http-urls`.
+async fn cluster_version(connection: &Connection) -> Result<Option<Minor>> {
+    let http = Http::new(connection)?;
+    let patience = connection.command_timeout.unwrap_or(Duration::from_secs(30));
+    for endpoint in &connection.endpoints {
+        if let Ok(Ok(Some(body))) = tokio::time::timeout(patience, http.get(endpoint, "/version")).await {
+            let answer: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
+            return Ok(answer["etcdcluster"].as_str().and_then(|version| version.parse().ok()));
+        }
+    }
+    Ok(None)
 }

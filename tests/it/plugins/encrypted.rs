@@ -57,24 +57,30 @@ fn steps_see_plaintext_and_a_real_api_server_reads_what_they_sealed() {
 
     site.steps(&[paths, MOVE]);
     run(migrate().args(["plugin", "test", "--steps", &site.file()]).args(flags).arg("--data-dir").arg(site.dir())).ok();
+    site.steps(&[MOVE]);
+    let etcd = site.node.start(V3_5);
+    site.online(&["apply", flags[0], flags[1]]).exits(3).says("nothing shows that the API servers can read aesgcm:n");
+    etcd.stop();
+
     site.steps(&[paths, &on_secrets("look")]);
     migrate_to(site.dir(), V3_6, &["--steps", &site.file(), flags[0], flags[1]]).ok();
     let etcd = site.node.start(V3_6);
     assert!(values(&etcd)[SECRET].starts_with("k8s:enc:aesgcm:v1:o:"), "a value that was only read is not re-keyed");
     site.steps(&[MOVE]).online(&["apply", flags[0], flags[1]]).ok();
-
     let stored = values(&etcd);
     for key in ["/registry/secrets/kube-public/a", "/registry/configmaps/kube-system/kubelet-config"] {
         assert!(stored[key].starts_with("k8s:enc:aesgcm:v1:n:"), "{key}");
     }
     assert_eq!(entries(&etcd)["/registry/secrets/kube-system/b"].value(), untouched);
+
+    site.steps(&["{name: rehome, plugin: rename-prefix, config: {from: /registry/, to: /k8s/}}"]);
+    site.online(&["apply", flags[0], flags[1]]).exits(3).says("--new-etcd-data-prefix");
+    site.online(&["apply", flags[0], flags[1], "--new-etcd-data-prefix=/k8s"]).ok();
+    let api = ApiServer::start(&etcd, &["--encryption-provider-config", &rotated, "--etcd-prefix=/k8s"]);
+    let data = |path: &str| api.get(&format!("/api/v1/namespaces/{path}"))["data"].take();
+    assert_eq!(data("kube-public/secrets/a")["k"], "aHVudGVyMg==");
+    assert_eq!(data("kube-system/configmaps/kubelet-config")["kubelet"], "p: /new/hunter2");
     assert!(memchr::memmem::find(&std::fs::read(site.dir().join("member/snap/db")).unwrap(), b"hunter2").is_none());
-    let api = start(&etcd, &rotated);
-    assert_eq!(api.get("/api/v1/namespaces/kube-public/secrets/a")["data"]["k"], "aHVudGVyMg==");
-    assert_eq!(
-        api.get("/api/v1/namespaces/kube-system/configmaps/kubelet-config")["data"]["kubelet"],
-        "p: /new/hunter2"
-    );
 }
 
 #[test]

@@ -67,6 +67,13 @@ fn a_rollback_across_an_irreversible_step_is_refused_until_it_is_forgotten() {
 }
 
 #[test]
+fn a_step_that_only_checks_does_not_block_a_rollback() {
+    let site = Site::holding(&[("/app/a", "1")]);
+    site.steps(&[&with(&unruly("approve"), "at: 3.6")]).migrate_to(V3_6).ok();
+    site.migrate_to(V3_5).ok().says("revert step approve");
+}
+
+#[test]
 fn plan_counts_and_samples_each_step_on_the_result_of_the_one_before() {
     let site = Site::new();
     let etcd = site.node.start(V3_5);

@@ -53,6 +53,25 @@ fn steps_are_applied_once_and_reverted_on_old_and_new_servers() {
 }
 
 #[test]
+fn a_versions_steps_wait_until_the_whole_cluster_has_reached_it() {
+    let mut site = Site::new();
+    let nodes = Node::cluster(site.folder.path(), 2, None);
+    site.node = nodes[0].clone();
+    let mut members = Node::start_all(&nodes, Minor(3, 4));
+    put_all(&members[0], [("/app/a", "1")]);
+    site.steps(&[&with(RENAME, "at: 3.5")]);
+    for (member, says) in [(0, "Nothing to do"), (1, "1 key added")] {
+        members.remove(member).stop();
+        members.insert(member, nodes[member].start(V3_5));
+        if member == 1 {
+            members[0].wait_for_own_version();
+        }
+        site.online(&["apply"]).ok().says(says);
+    }
+    assert_eq!(values(&members[1]), map(&[("/new/a", "1")]));
+}
+
+#[test]
 fn a_veto_or_a_fault_on_the_last_key_is_found_before_the_first_write() {
     let (site, etcd) = running(V3_5, 300);
     put_all(&etcd, [("/new/0299", "taken")]);
@@ -67,6 +86,13 @@ fn a_veto_or_a_fault_on_the_last_key_is_found_before_the_first_write() {
         site.steps(&[&step]).online(&["apply"]).exits(code).says(says);
         assert_eq!(revision(), before);
     }
+    let later_veto = unruly("veto").replace("/app/", "/new/");
+    site.steps(&[&unruly("append"), &later_veto]).online(&["apply"]).exits(3).says("step veto: vetoed");
+    assert_eq!(revision(), before);
+
+    // This veto depends on what the step before it does.
+    let purge = "{name: purge, plugin: drop-prefix, config: {prefix: /new/}}";
+    site.steps(&[purge, &later_veto]).online(&["apply"]).exits(1).says("no keys").says("Done: apply step purge");
 }
 
 #[test]

@@ -1,0 +1,111 @@
+//! A step's run on a live cluster without the writing, which finds what would stop it while nothing has changed.
+
+use std::collections::BTreeMap;
+
+use tokio::task::block_in_place;
+
+use super::ledger::{Ledger, Record};
+use super::report::{Report, Targets, occupied};
+use super::task::{Stored, Task};
+use crate::encryption::{is_encrypted, label};
+use crate::error::{Error, Result};
+use crate::online::{Edit, Entry, Fate, Range, Store};
+use crate::text::printable;
+
+fn stored(entry: &Entry) -> Stored<'_> {
+    Stored { key: &entry.key, value: &entry.value, lease: entry.lease }
+}
+
+/// One edit for each entry; an empty one for those that the step is not to be shown.
+pub fn edits(task: &Task, record: Option<&Record>, entries: &[Entry]) -> Result<Vec<Edit>> {
+    let awaited = |entry: &Entry| task.awaits(record, &entry.key, entry.create_revision);
+    let shown: Vec<_> = entries.iter().filter(|entry| awaited(entry)).map(stored).collect();
+    let mut edits = task.edits(&shown, record.map_or(&[], |record| &record.leases))?.into_iter();
+    Ok(entries.iter().map(|entry| awaited(entry).then(|| edits.next()).flatten().unwrap_or_default()).collect())
+}
+
+/// Calls `visit`, which may block, with each page of the keys under `prefixes` that follow `after`.
+pub async fn each_page(
+    store: &Store,
+    prefixes: &[Vec<u8>],
+    after: &[u8],
+    keys_only: bool,
+    mut visit: impl FnMut(&[Entry]) -> Result<()>,
+) -> Result<()> {
+    for prefix in prefixes {
+        store.scan(Range::prefix(&prefix[..]).after(after)).keys_only(keys_only).each_page(&mut visit).await?;
+    }
+    Ok(())
+}
+
+/// Lets a step veto, unless it is half done.
+async fn check(store: &Store, task: &Task<'_>, record: Option<&Record>) -> Result<()> {
+    if record.is_some_and(|record| record.unfinished.is_some()) {
+        return Ok(());
+    }
+    let mut any = false;
+    let check_page = |page: &[Entry]| {
+        let shown: Vec<_> = page.iter().filter(|entry| task.checks.covers(&entry.key)).map(stored).collect();
+        any |= !shown.is_empty();
+        if shown.is_empty() { Ok(()) } else { task.check(&shown) }
+    };
+    each_page(store, task.checks.list(), &[], !task.needs_values, check_page).await?;
+    if any { Ok(()) } else { block_in_place(|| task.check(&[])) }
+}
+
+/// Hears the vetoes of the tasks from `first` on, except where an earlier task may change the keys that one checks.
+pub async fn check_ahead(store: &Store, tasks: &[Task<'_>], ledger: &Ledger, first: usize) -> Result<()> {
+    for (n, task) in tasks.iter().enumerate().skip(first) {
+        if !tasks[..n].iter().any(|earlier| earlier.writes.overlaps(&task.checks)) {
+            check(store, task, ledger.records.get(&task.step.name)).await.map_err(|error| task.name(error))?;
+        }
+    }
+    Ok(())
+}
+
+/// Finds a veto, a failing plugin, a clash of keys, or a value that the API servers could not decrypt.
+pub async fn rehearse(store: &Store, task: &Task<'_>, record: Option<&Record>) -> Result<Report> {
+    check(store, task, record).await?;
+    let (mut report, mut targets, mut rekeyed) = (Report::new(task), Targets::default(), BTreeMap::new());
+    let tally = |page: &[Entry]| {
+        for (entry, edit) in page.iter().zip(edits(task, record, page)?) {
+            report.add(&entry.key, &edit);
+            targets.claim(&entry.key, &edit)?;
+            let replacement = if let Fate::Put { value, .. } = &edit.fate { Some(value) } else { None };
+            let values = replacement.into_iter().chain(edit.adds.iter().map(|(_, value)| value));
+            for provider in values.filter(|value| task.seals() && is_encrypted(value)).map(|value| label(value)) {
+                if provider != label(&entry.value) {
+                    rekeyed.entry(provider).or_insert_with(|| entry.key.clone());
+                }
+            }
+        }
+        Ok(())
+    };
+    let after = record.and_then(|record| record.unfinished.as_ref()).map_or(&[][..], |cursor| &cursor.after);
+    each_page(store, task.reads.list(), after, false, tally).await?;
+    if !targets.is_empty() {
+        let vacant =
+            |entry: &Entry| targets.source_of(&entry.key).map_or(Ok(()), |from| Err(occupied(from, &entry.key)));
+        each_page(store, task.writes.list(), &[], true, |page| page.iter().try_for_each(vacant)).await?;
+    }
+    require_in_use(store, rekeyed).await.map(|()| report)
+}
+
+/// One value under a key that a running API server lacks breaks its lists. A value that is under that key already shows
+/// that it has it. `providers` are labels, each with an etcd key that would move to it.
+async fn require_in_use(store: &Store, mut providers: BTreeMap<String, Vec<u8>>) -> Result<()> {
+    let mut scan = store.scan(Range::prefix(""));
+    while let Some((provider, key)) = providers.first_key_value() {
+        let Some(page) = scan.next_page().await? else {
+            return Err(Error::refused(format!("nothing shows that the API servers can read {provider}"))
+                .note(format!("It is the config's first provider for {}, and no value is under it.", printable(key)))
+                .hint(
+                    "give every API server this config and update one such object, or pass the config that they have",
+                ));
+        };
+        for entry in page.iter().filter(|entry| is_encrypted(&entry.value)) {
+            providers.remove(&label(&entry.value));
+        }
+    }
+    Ok(())
+}
