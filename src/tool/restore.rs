@@ -23,6 +23,7 @@ const DEFAULT_PEER_URL: &str = "http://localhost:2380";
 
 /// etcdutl's flags, and ours.
 #[derive(Clone, Debug, clap::Args)]
+#[group(skip)]
 pub struct Restore {
     /// The directory to make; it must be missing or empty [default: NAME.etcd]
     #[arg(long, value_name = "DIR")]
