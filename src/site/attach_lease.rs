@@ -2,21 +2,12 @@
 
 use std::time::Duration;
 
-use serde::Deserialize;
-
 use super::Direction;
 use super::task::Stored;
 use crate::format::record::Lease;
 use crate::online::{Edit, Fate};
 
 pub const NAME: &str = "attach-lease";
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Config {
-    prefix: Option<String>,
-    duration: Option<String>,
-}
 
 pub struct AttachLease {
     /// Ends in a slash, so that `events` does not cover `events.example.com`.
@@ -26,14 +17,21 @@ pub struct AttachLease {
 
 impl AttachLease {
     /// `data_prefix` ends in a slash. The error says what is wrong with the config.
-    pub fn configure(config: serde_json::Value, data_prefix: &str) -> Result<Self, String> {
-        let Config { prefix, duration } = serde_json::from_value(config).map_err(|cause| cause.to_string())?;
-        let prefix = prefix.unwrap_or_else(|| format!("{data_prefix}events"));
+    pub fn configure(config: serde_json::Map<String, serde_json::Value>, data_prefix: &str) -> Result<Self, String> {
+        let (mut prefix, mut duration) = (format!("{data_prefix}events"), "1h".to_owned());
+        for (field, value) in config {
+            let setting = match field.as_str() {
+                "prefix" => &mut prefix,
+                "duration" => &mut duration,
+                _ => return Err(format!("unknown field `{field}`, expected `prefix` or `duration`")),
+            };
+            *setting = value.as_str().map_or_else(|| value.to_string(), String::from);
+        }
         let directory = format!("{}/", prefix.trim_end_matches('/'));
         if data_prefix.starts_with(&directory) {
             return Err("this `prefix` would make all of the cluster's keys expire".into());
         }
-        let duration = super::file::duration(duration.as_deref().unwrap_or("1h"))
+        let duration = super::file::duration(&duration)
             .map_err(|error| format!("`duration`: {}", error.message))?;
         if !(1..=Lease::MAX_TTL as u64).contains(&duration.as_secs()) {
             return Err(format!("`duration` must be from 1 to {} seconds", Lease::MAX_TTL));

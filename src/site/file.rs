@@ -18,7 +18,8 @@ const MAX_NAME_CHARS: usize = 128;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
-    steps: Vec<Written>,
+    /// None when every step has been commented out.
+    steps: Option<Vec<Written>>,
 }
 
 #[derive(Deserialize)]
@@ -148,7 +149,7 @@ pub fn read(path: &Path) -> Result<Vec<Step>> {
         }
         written.resolve(path).map_err(|error| error.within(format!("step {name}")))
     };
-    steps.into_iter().map(convert).collect()
+    steps.into_iter().flatten().map(convert).collect()
 }
 
 fn place<T>(path: &Path, field: &Spanned<T>) -> String {

@@ -142,6 +142,9 @@ macro_rules! export {
 pub mod glue {
     use std::any::Any;
     use std::cell::RefCell;
+    use std::collections::BTreeMap;
+
+    use serde_json::value::RawValue;
 
     use super::{Direction, Entry, Result, Step, wit};
 
@@ -160,6 +163,21 @@ pub mod glue {
         })
     }
 
+    /// Names the field in place of serde's position, which is in JSON that the operator never saw.
+    fn objection(config: &str, error: &serde_json::Error) -> String {
+        let position = format!(" at line {} column {}", error.line(), error.column());
+        let message = error.to_string().trim_end_matches(&position).to_owned();
+        let fields: BTreeMap<String, &RawValue> = serde_json::from_str(config).unwrap_or_default();
+        let holds_error = |value: &RawValue| {
+            let start = value.get().as_ptr().addr() - config.as_ptr().addr();
+            (start..=start + value.get().len()).contains(&error.column())
+        };
+        match fields.iter().find(|(_, value)| holds_error(value)) {
+            Some((field, _)) => format!("`{field}`: {message}"),
+            None => message,
+        }
+    }
+
     impl<S: Step + Package> wit::Guest for Plugin<S> {
         fn describe() -> wit::About {
             let [name, version, summary] = S::ABOUT.map(String::from);
@@ -167,11 +185,7 @@ pub mod glue {
         }
 
         fn configure(config: String, direction: Direction) -> Result<wit::Scope> {
-            let step: S = serde_json::from_str(&config).map_err(|error| {
-                // The position is in JSON that the operator never saw.
-                let position = format!(" at line {} column {}", error.line(), error.column());
-                error.to_string().trim_end_matches(&position).to_owned()
-            })?;
+            let step: S = serde_json::from_str(&config).map_err(|error| objection(&config, &error))?;
             let scope = step.scope(direction)?;
             CONFIGURED.set(Some(Box::new((step, direction))));
             Ok(scope.0)
