@@ -142,6 +142,12 @@ impl Minor {
         RELEASES.iter().find(|release| release.minor == self).map_or(0, |release| release.lowest_prior_patch)
     }
 
+    /// Whether members of the two can serve together with auth on. Otherwise one logs passwords in a form that the
+    /// other takes for the empty password.
+    pub fn shares_auth_with(self, other: Self) -> bool {
+        self.has(Feature::HashedPasswords) == other.has(Feature::HashedPasswords)
+    }
+
     /// As etcd stores a cluster or storage version: "3.5.0".
     pub fn stored(self) -> String {
         format!("{self}.0")
@@ -194,6 +200,16 @@ impl<'de> Deserialize<'de> for Minor {
 pub enum Storage {
     Etcd2,
     Etcd3,
+}
+
+impl Storage {
+    /// What an etcd needs in order to have this store.
+    pub fn feature(self) -> Feature {
+        match self {
+            Self::Etcd2 => Feature::V2Data,
+            Self::Etcd3 => Feature::Db,
+        }
+    }
 }
 
 impl Display for Storage {

@@ -46,6 +46,21 @@ impl Batch {
         Self(Pairs::with_capacity(bytes))
     }
 
+    /// Cuts rows of these sizes into batches.
+    pub fn cuts(sizes: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
+        let (mut cuts, mut filled) = (Vec::<Range<usize>>::new(), 0);
+        for (n, size) in sizes.enumerate() {
+            match cuts.last_mut() {
+                Some(cut) if filled + size <= BATCH_BYTES => (cut.end, filled) = (n + 1, filled + size),
+                _ => {
+                    cuts.push(n..n + 1);
+                    filled = size;
+                }
+            }
+        }
+        cuts
+    }
+
     pub fn rows(&self) -> impl DoubleEndedIterator<Item = Row<'_>> + ExactSizeIterator {
         self.0.iter().map(|(key, value)| Row::parse(key, value).expect("rows are checked as they enter a batch"))
     }
@@ -175,7 +190,7 @@ impl History {
     /// The last leaf is read at once. It is the only one that a running etcd replaces, short of a compaction.
     pub(super) fn stored(bolt: &Arc<Bolt>, tree: Tree) -> Result<Self> {
         let last = tree.leaf_count() - 1;
-        let runs = tree.runs(last, BATCH_BYTES as u64 / bolt.meta.page_size);
+        let runs = Batch::cuts(tree.leaf_pages().take(last).map(|pages| (pages * bolt.meta.page_size) as usize));
         let stored = StoredRows { bolt: bolt.clone(), tree, runs };
         let newest = stored.read(last..last + 1)?;
         let revision = newest.rows().next_back().map_or(1, |row| row.rev.main.max(1));

@@ -14,7 +14,6 @@ mod membership;
 mod origin;
 mod replay;
 mod swap;
-pub mod verify;
 mod version_file;
 pub mod write;
 

@@ -6,7 +6,7 @@ use super::layout::Layout;
 use crate::error::{IoContext, Result};
 use crate::version::{Minor, Storage, parse_version};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct VersionFile {
     pub version: semver::Version,
     pub storage: Storage,

@@ -56,20 +56,9 @@ impl Tree {
         self.leaves.iter().map(|leaf| leaf.id)
     }
 
-    /// Cuts the first `leaves` leaves into runs that take about `pages` pages at most, or one leaf.
-    pub fn runs(&self, leaves: usize, pages: u64) -> Vec<Range<usize>> {
-        let mut runs: Vec<Range<usize>> = Vec::new();
-        let mut taken = 0;
-        for (n, leaf) in self.leaves.iter().enumerate().take(leaves) {
-            match runs.last_mut() {
-                Some(run) if taken + leaf.room <= pages => (run.end, taken) = (n + 1, taken + leaf.room),
-                _ => {
-                    runs.push(n..n + 1);
-                    taken = leaf.room;
-                }
-            }
-        }
-        runs
+    /// For each leaf, a bound on the pages that it takes.
+    pub fn leaf_pages(&self) -> impl Iterator<Item = u64> {
+        self.leaves.iter().map(|leaf| leaf.room)
     }
 
     fn first_key(&self, leaf: usize) -> Option<&[u8]> {
