@@ -46,6 +46,8 @@ pub struct GoalFlags {
     /// The length of that lease
     #[arg(long, default_value = "1h", value_name = "TIME", value_parser = lease_duration)]
     pub lease_duration: Duration,
+    #[command(flatten)]
+    pub site: crate::site::Flags,
 }
 
 fn lease_duration(text: &str) -> Result<Duration, String> {
@@ -65,6 +67,7 @@ impl GoalFlags {
             data_prefix: self.etcd_data_prefix.clone(),
             ttl_directory: self.ttl_keys_directory.clone().unwrap_or_else(events),
             lease_duration: self.lease_duration,
+            site: self.site.load(&self.etcd_data_prefix)?,
         })
     }
 }

@@ -85,10 +85,10 @@ impl Db {
         let bolt = Arc::new(bolt);
         let mut db = Self { bolt: Some(bolt.clone()), ..Self::default() };
         let buckets = bolt.buckets()?;
-        // etcd creates the two together, and a lost bucket must not pass for an empty one.
-        let has = |name: &[u8]| buckets.iter().any(|bucket| bucket.name == name);
-        if has(b"lease") && has(b"auth") && !(has(KEY_BUCKET) && has(b"meta")) {
-            return Err(Error::damaged(&bolt.path, 0, "its `key` or `meta` bucket is missing"));
+        // bbolt has no checksums, and a bucket whose name was damaged must not pass for an empty one.
+        let known = buckets.iter().filter(|bucket| bucket.name == KEY_BUCKET || SMALL_BUCKETS.contains(&&*bucket.name));
+        if known.count() < buckets.len().min(SMALL_BUCKETS.len() + 1) {
+            return Err(Error::damaged(&bolt.path, 0, "it lacks buckets that etcd makes, and has others"));
         }
         for bucket in buckets.iter().filter(|bucket| wanted(&bucket.name)) {
             let tree = bolt.tree(bucket)?;

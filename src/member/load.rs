@@ -147,6 +147,9 @@ impl Start {
         // 3.0 and 3.1 save no index until a v3 request arrives. Any later etcd saves one with each snapshot.
         let version = self.membership.as_ref().and_then(|membership| membership.version);
         let never_saved = consistent == 0 && !version.is_some_and(|version| version.has(Feature::SnapDbSwap));
+        if consistent == 0 && db.backend.history.revision > 1 {
+            return Err(Error::damaged(&layout.db(), 0, "it has keys, but no record of which entries are in it"));
+        }
         if consistent < index && !never_saved {
             if db.bolt.is_none() {
                 return Err(missing_db(&layout.db()));

@@ -1,19 +1,20 @@
 //! The pipeline: lock, load, plan, steps, write, read back and compare, swap.
 
+mod prepare;
 mod report;
 pub mod undo;
 pub mod verify;
 
 use std::borrow::Cow;
 
+pub use prepare::prepare;
 pub use report::{Action, Report, StepReport};
 
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Result};
 use crate::member::disk::Disk;
 use crate::member::{DataDir, Kept, Layout, Member, Original, Replay, VersionFile};
-use crate::plan::{self, Goal, Scope, V2Choice};
-use crate::steps;
-use crate::version::{Feature, Storage};
+use crate::plan::{Goal, Scope, V2Choice};
+use crate::version::Feature;
 
 /// Brings a stopped member's directory to the goal.
 pub fn run(layout: &Layout, goal: &Goal, disk: Disk) -> Result<Report> {
@@ -31,7 +32,10 @@ pub fn run(layout: &Layout, goal: &Goal, disk: Disk) -> Result<Report> {
         let mut member = dir.load(Replay::Safe)?;
         tracing::debug!("loaded");
         let scope = scope_of(&member);
-        let mut report = Report { data_dir: layout.root.clone(), ..prepare(&mut member, scope, recorded, goal)? };
+        let mut report = Report {
+            data_dir: layout.root.clone(),
+            ..prepare(&mut member, scope, recorded, goal, Some(&layout.root))?
+        };
         report.refusal()?;
         if report.action == Action::Rewrite {
             tracing::debug!("steps done");
@@ -63,7 +67,7 @@ pub fn preview(layout: &Layout, goal: &Goal) -> Result<Report> {
     }
     Member::read(&layout.root, Some(&layout.wal), Replay::Safe, |mut member| {
         let scope = scope_of(&member);
-        let mut report = prepare(&mut member, scope, recorded.clone(), goal)?;
+        let mut report = prepare(&mut member, scope, recorded.clone(), goal, None)?;
         (report.data_dir, report.in_use) = (layout.root.clone(), DataDir::is_in_use(layout));
         if report.action == Action::Rewrite && report.blockers.is_empty() {
             match DataDir::space_needed(layout, &member, goal.minor()) {
@@ -75,31 +79,6 @@ pub fn preview(layout: &Layout, goal: &Goal) -> Result<Report> {
         }
         Ok(report)
     })
-}
-
-/// Plans, and runs the steps on `member`, which is then ready to be written for the report's target. A report with
-/// blockers means that it is not; [`Report::refusal`] makes those an error.
-pub fn prepare(member: &mut Member, scope: Scope, recorded: Option<VersionFile>, goal: &Goal) -> Result<Report> {
-    goal.check()?;
-    member.origin.warnings.iter().for_each(|damage| tracing::warn!("{}; older files make up for it", damage.message));
-    let found = steps::survey(member, scope, recorded, &goal.data_prefix)?;
-    let plan = plan::plan(&found, goal);
-    let mut report = Report::of_plan(member, &found, &plan);
-    let now = jiff::Timestamp::now();
-    for (n, step) in plan.steps.iter().enumerate() {
-        if report.blockers.is_empty() {
-            match steps::run(step, &plan.steps, member, now) {
-                Ok(notes) => report.steps[n].notes = notes,
-                Err(error) => report.block(error)?,
-            }
-        }
-    }
-    // A member of several leaves the cluster version to its leader.
-    if scope != Scope::OneOfSeveral {
-        member.membership.version = Some(goal.minor());
-    }
-    report.revision = (plan.target.storage == Storage::Etcd3).then_some(member.v3.history.revision);
-    Ok(report)
 }
 
 fn scope_of(member: &Member) -> Scope {
@@ -114,6 +93,7 @@ fn already_there(layout: &Layout, goal: &Goal) -> Result<Option<VersionFile>> {
     let there = recorded.version == goal.version
         && goal.storage.is_none_or(|storage| storage == recorded.storage)
         && !may_move_v2
+        && goal.site.is_empty()
         && DataDir::is_settled(layout)?
         && layout.has_member()?
         && layout.db_cluster_version().is_ok_and(|version| version == Some(goal.minor()));
@@ -137,15 +117,4 @@ fn for_empty(layout: &Layout, goal: &Goal, recorded: Option<VersionFile>) -> Rep
 /// Reads every row, as a rewrite would, so that a version is never recorded for a damaged db.
 fn check_rows(member: &Member) -> Result<()> {
     member.v3.history.scan("checking the db", |_: Cow<'_, _>| Ok(()), Ok)
-}
-
-impl Report {
-    /// A refusal becomes one of the plan's blockers; any other error ends the run.
-    fn block(&mut self, error: Error) -> Result<()> {
-        if error.kind != Kind::Refused {
-            return Err(error);
-        }
-        self.blockers.push(error.into());
-        Ok(())
-    }
 }

@@ -5,9 +5,10 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::member::{Layout, Member, VersionFile};
 use crate::plan::{Blocker, Found, Plan, Scope, Step};
+use crate::site;
 use crate::text::{count, number, printable, size};
 use crate::version::{Feature, Minor, Storage};
 
@@ -30,6 +31,21 @@ pub struct StepReport {
     pub description: String,
     pub reverse: Option<Step>,
     pub notes: Vec<String>,
+    /// What a site step adds, changes and deletes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keys: Option<site::Report>,
+}
+
+impl StepReport {
+    pub(super) fn new(step: &Step) -> Self {
+        Self {
+            step: step.clone(),
+            description: step.to_string(),
+            reverse: step.reverse(),
+            notes: Vec::new(),
+            keys: None,
+        }
+    }
 }
 
 /// The member before the migration.
@@ -54,6 +70,8 @@ pub struct Report {
     pub action: Action,
     pub steps: Vec<StepReport>,
     pub blockers: Vec<Blocker>,
+    /// Site steps that one member of several leaves to `migrate steps apply --endpoints`.
+    pub pending: Vec<site::Due>,
     /// Whether the action was taken, rather than planned.
     pub done: bool,
     /// Whether a swap that an earlier run had begun was finished first.
@@ -84,6 +102,7 @@ impl Report {
             action,
             steps: Vec::new(),
             blockers: Vec::new(),
+            pending: Vec::new(),
             done: false,
             resumed: false,
             in_use: false,
@@ -112,18 +131,21 @@ impl Report {
             revision: found.v3_in_use.then_some(member.v3.history.revision),
             db_bytes: member.origin.db_bytes(),
         };
-        let step = |step: &Step| StepReport {
-            step: step.clone(),
-            description: step.to_string(),
-            reverse: step.reverse(),
-            notes: Vec::new(),
-        };
         Self {
             found: Some(before),
-            steps: plan.steps.iter().map(step).collect(),
+            steps: plan.steps.iter().map(StepReport::new).collect(),
             blockers: plan.blockers.clone(),
             ..Self::blank(plan.target.clone(), action)
         }
+    }
+
+    /// A refusal becomes one of the plan's blockers; any other error ends the run.
+    pub(super) fn block(&mut self, error: Error) -> Result<()> {
+        if error.kind != Kind::Refused {
+            return Err(error);
+        }
+        self.blockers.push(error.into());
+        Ok(())
     }
 
     /// Fails if there are blockers.
@@ -139,7 +161,8 @@ impl Report {
         for (n, step) in (1..).zip(&self.steps) {
             let final_word =
                 if matches!(step.step, Step::DropV2 { .. }) { " (no reverse but `migrate undo`)" } else { "" };
-            writeln!(f, "{n:>3}  {}{final_word}", step.description)?;
+            let line = step.keys.as_ref().map_or(step.description.clone(), ToString::to_string);
+            writeln!(f, "{n:>3}  {}{final_word}", line.trim_end())?;
             step.notes.iter().try_for_each(|note| writeln!(f, "       {note}"))?;
         }
         Ok(())
@@ -212,6 +235,10 @@ impl fmt::Display for Before {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.done { self.write_result(f) } else { self.write_plan(f) }
+        if self.done { self.write_result(f) } else { self.write_plan(f) }?;
+        if !self.pending.is_empty() {
+            writeln!(f, "{}", site::pending(&self.pending))?;
+        }
+        Ok(())
     }
 }

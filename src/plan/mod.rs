@@ -14,6 +14,7 @@ pub use step::Step;
 use crate::error::Error;
 use crate::kubernetes::resource::DataPrefix;
 use crate::member::VersionFile;
+use crate::site;
 use crate::version::{Feature, Minor, Storage};
 
 /// What the operator says should become of v2 data.
@@ -27,7 +28,7 @@ pub enum V2Choice {
     Drop,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Goal {
     pub version: semver::Version,
     /// `None` for the data's own.
@@ -37,6 +38,7 @@ pub struct Goal {
     /// Keys in this directory get a lease when they are converted from v2.
     pub ttl_directory: DataPrefix,
     pub lease_duration: Duration,
+    pub site: site::Steps,
 }
 
 impl Goal {
@@ -49,6 +51,7 @@ impl Goal {
             data_prefix: DataPrefix::default(),
             ttl_directory: DataPrefix::new("/registry/events"),
             lease_duration: Duration::from_secs(3600),
+            site: site::Steps::default(),
         }
     }
 

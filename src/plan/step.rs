@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::format::raft::Id;
+use crate::site;
 use crate::text::{count, sample};
 use crate::version::Minor;
 
@@ -37,6 +38,8 @@ pub enum Step {
     },
     #[serde(rename = "v3-to-v2")]
     V3ToV2,
+    /// Which of these are due is read from the v3 data, so they join the plan once any conversion to v3 has run.
+    Site(site::Due),
 }
 
 impl Step {
@@ -72,6 +75,7 @@ impl fmt::Display for Step {
                 write!(f, "give keys under {directory} that have no TTL a lease of {seconds}s")
             }
             Self::V3ToV2 => f.write_str("convert v3 to v2"),
+            Self::Site(due) => due.fmt(f),
         }
     }
 }

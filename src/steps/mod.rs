@@ -29,6 +29,7 @@ pub fn run(step: &Step, plan: &[Step], member: &mut Member, now: Timestamp) -> R
         // The writer derives each version's bookkeeping from the true state, so these need nothing more.
         Step::Hop { .. } | Step::AttachLease { .. } | Step::FoldLog | Step::RenewDb => {}
         Step::RemoveZombies { .. } | Step::PromoteFalseLearners { .. } | Step::RebuildMemberList => {}
+        Step::Site(_) => unreachable!("site steps run in `site`"),
     }
     Ok(Vec::new())
 }

@@ -242,17 +242,21 @@ impl Bolt {
     }
 }
 
+/// Where the first key begins. bbolt leaves no gaps from there on, so a wrong count or length shows as one.
+fn table_end(node: &[u8]) -> usize {
+    HEADER + usize::from(u16_at(node, 10)) * ELEMENT
+}
+
 /// The elements of a node, with their offsets.
 fn elements(node: &[u8], flags: u16) -> Option<impl Iterator<Item = (usize, &[u8])>> {
-    let table = node.get(HEADER..HEADER + usize::from(u16_at(node, 10)) * ELEMENT)?;
+    let table = node.get(HEADER..table_end(node))?;
     (u16_at(node, 8) == flags).then(|| (HEADER..).step_by(ELEMENT).zip(table.chunks_exact(ELEMENT)))
 }
 
 fn push_children(branch: &[u8], tree: &mut Tree) -> Option<()> {
-    // Keys may not overlap, or a small page could stand for a great deal of data.
-    let mut free_from = 0;
+    let mut free_from = Some(table_end(branch)).filter(|end| *end > HEADER)?;
     for (at, element) in elements(branch, BRANCH_PAGE)? {
-        let start = Some(at + u32_at(element, 0) as usize).filter(|start| *start >= free_from)?;
+        let start = Some(at + u32_at(element, 0) as usize).filter(|start| *start == free_from)?;
         let key = branch.get(start..start + u32_at(element, 4) as usize)?;
         if tree.leaves.last().is_some_and(|before| tree.keys[before.first_key.clone()] >= *key) {
             return None;
@@ -262,16 +266,15 @@ fn push_children(branch: &[u8], tree: &mut Tree) -> Option<()> {
         tree.keys.extend_from_slice(key);
         tree.leaves.push(Leaf { id: u64_at(element, 8), room: 0, first_key });
     }
-    (free_from > 0).then_some(())
+    Some(())
 }
 
 /// Adds the spans of the leaf at `place` in the buffer, whose keys must ascend from `from` and stay below `below`.
 fn index_leaf(pairs: &mut Pairs, place: Range<usize>, buckets: bool, from: &[u8], below: Option<&[u8]>) -> Option<()> {
     let leaf = &pairs.bytes[place.clone()];
-    let mut free_from = HEADER + usize::from(u16_at(leaf, 10)) * ELEMENT;
+    let mut free_from = table_end(leaf);
     let mut previous = None;
     for (at, element) in elements(leaf, LEAF_PAGE)? {
-        // bbolt leaves no gaps, so a wrong count or length shows as one.
         let key_start = Some(at + u32_at(element, 4) as usize).filter(|start| *start == free_from)?;
         let value_start = key_start + u32_at(element, 8) as usize;
         free_from = Some(value_start + u32_at(element, 12) as usize).filter(|end| *end <= leaf.len())?;
