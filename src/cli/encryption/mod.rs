@@ -1,5 +1,7 @@
 //! `migrate encryption`.
 
+mod snapshot;
+
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
@@ -112,7 +114,7 @@ fn rewrite(&Rewrite { all, rate, force, ref target }: &Rewrite) -> Result<Rewrit
     let keyring = target.keyring()?.ok_or_else(|| Error::usage("rewrite needs --encryption-config"))?;
     match data {
         Data::Dir(dir) => files::rewrite(&Layout::new(dir, target.wal_dir.as_deref()), &keyring, all),
-        Data::Snapshot(file) => Err(Error::usage(format!("cannot rewrite {} yet", file.display()))),
+        Data::Snapshot(file) => snapshot::rewrite(file, &keyring, all),
         Data::Cluster => block_on(async {
             let options = online::Options { rate: NonZeroU32::new(rate), force, all };
             online::rewrite(&Store::connect(&target.connection).await?, &keyring, &options).await
