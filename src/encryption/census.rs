@@ -80,7 +80,7 @@ pub(super) struct Census {
 
 /// Whether a resource is meant to be secret, whatever the store holds.
 pub(super) fn is_protected(resource: Resource, keyring: Option<&Keyring>) -> bool {
-    resource == Resource { plural: "secrets", group: Some("") } || keyring.is_some_and(|keys| keys.encrypts(resource))
+    resource == super::SECRETS || keyring.is_some_and(|keys| keys.encrypts(resource))
 }
 
 impl Census {

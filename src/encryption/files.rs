@@ -100,7 +100,7 @@ pub fn rewrite(layout: &Layout, keyring: &Keyring, all: bool) -> Result<Rewritte
             layout.root.display()
         ))
         .hint("rewrite the running cluster with --endpoints")
-        .hint("or stop every member and run `migrate cluster convert --encryption-config`"));
+        .hint("or stop every member and run `migrate cluster convert --rekey --encryption-config`"));
     }
     let tally = offline::rewrite_with(&mut member, keyring, all)?;
     dir.rewrite(&mut member, Original::Delete)?;

@@ -10,6 +10,7 @@ pub mod online;
 mod plaintext;
 mod reseal;
 mod residue;
+mod room;
 mod status;
 mod survey;
 
@@ -21,8 +22,10 @@ pub use reseal::Rewritten;
 pub use status::Status;
 
 use crate::error::{Error, Result};
-use crate::kubernetes::resource::DataPrefix;
+use crate::kubernetes::resource::{DataPrefix, Resource};
 use crate::text::number;
+
+const SECRETS: Resource = Resource { plural: "secrets", group: Some("") };
 
 #[derive(Clone, Default, clap::Args)]
 #[command(next_help_heading = "Encryption")]
@@ -65,4 +68,21 @@ fn worn_key(name: &str, values: u64) -> Option<String> {
         let (values, advised) = (number(values), number(ADVISED_WRITES));
         format!("{name} has sealed at least {values} values, and Kubernetes advises {advised} at most; move to KMS v2")
     })
+}
+
+/// The API server accepts a misspelt resource in silence.
+fn secrets_uncovered(keyring: &Keyring) -> Option<String> {
+    let covered = keyring.rules().iter().any(|rule| rule.name.covers(SECRETS));
+    (!covered).then(|| "the configuration has no rule for `secrets`, so the API server stores them as plaintext".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_aesgcm_key_past_the_advised_writes_is_worn() {
+        assert!(worn_key("aesgcm:a", 200_001).unwrap().contains("200,001"));
+        assert_eq!([worn_key("aesgcm:a", 200_000), worn_key("kms-v2:a", 200_001)], [None, None]);
+    }
 }

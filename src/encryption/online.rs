@@ -9,7 +9,7 @@ use tokio::task::block_in_place;
 use super::census::{Census, Version};
 use super::keyring::{Keyring, Pair};
 use super::survey::Survey;
-use super::{Rewritten, Status, no_objects};
+use super::{Rewritten, Status, no_objects, room};
 use crate::client::{Connection, request_failed};
 use crate::error::{Error, Kind, Result};
 use crate::kubernetes::resource::DataPrefix;
@@ -96,18 +96,23 @@ async fn history(client: &Client, revision: i64, count: impl Fn(&[Version]) -> R
 /// Puts every live value under the first provider. Success means that a scan begun after the last write found no other.
 ///
 /// Needs a multi-threaded runtime. The store itself records the progress, so a second run does only what is left.
-pub async fn rewrite(store: &Store, keyring: &Keyring, options: &Options) -> Result<Rewritten> {
+pub async fn rewrite(connection: &Connection, keyring: &Keyring, options: &Options) -> Result<Rewritten> {
     block_in_place(|| keyring.probe_writers())?;
-    let first = survey(store, keyring).await?;
+    let store = Store::connect(connection).await?.with_rate(options.rate);
+    let first = survey(&store, keyring).await?;
     if first.newest_revision == 0 && store.count(&Range::prefix("")).await? > 0 {
         return Err(no_objects(keyring.prefix()));
     }
     if !options.force {
         first.confirm_writers(keyring)?;
     }
+    let needed = first.stale_cost + if options.all { first.encrypted_cost } else { 0 };
+    if needed > 0 {
+        room::check(connection, needed).await?;
+    }
     let progress = Progress::new("rewriting", if options.all { first.under[1..].iter().sum() } else { first.stale });
     let mut rekey = Rekey { keyring, options, start: first.newest_revision, rewritten: 0, progress };
-    let outcome = passes(&store.clone().with_rate(options.rate), first, &mut rekey).await;
+    let outcome = passes(&store, first, &mut rekey).await;
     let last = outcome.map_err(|error| {
         let done =
             format!("The run stopped after rewriting {}; a new run does the rest.", count(rekey.rewritten, "value"));

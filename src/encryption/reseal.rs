@@ -5,10 +5,10 @@ use std::fmt::{self, Display};
 
 use serde::Serialize;
 
-use super::keyring::{IDENTITY, Keyring, Pair, Reading};
+use super::keyring::{IDENTITY, Keyring, Pair, Problem, Reading};
 use super::label::is_encrypted;
 use crate::error::{Error, Kind, Result};
-use crate::text::{count, number};
+use crate::text::{count, number, printable};
 
 /// The result of a rewrite.
 #[derive(Clone, Default, Serialize)]
@@ -26,7 +26,8 @@ impl Rewritten {
     pub(super) fn new(keyring: &Keyring, rewritten: u64, under: &[u64]) -> Self {
         let used = keyring.slots().iter().zip(under).filter(|(_, values)| **values > 0);
         let values: BTreeMap<_, _> = used.map(|(slot, values)| (slot.name.clone(), *values)).collect();
-        let warnings = values.iter().filter_map(|(name, values)| super::worn_key(name, *values)).collect();
+        let warnings = values.iter().filter_map(|(name, values)| super::worn_key(name, *values));
+        let warnings = warnings.chain(super::secrets_uncovered(keyring)).collect();
         Self { rewritten, values, warnings, leftovers: Vec::new() }
     }
 }
@@ -48,8 +49,16 @@ impl Keyring {
     pub(super) fn read_objects<'a>(&'a self, values: &[Pair<'a>]) -> Result<Vec<(usize, Reading<'a>)>> {
         let is_object = |(key, _): Pair| self.prefix().resource(key).is_some();
         let objects = self.read_all(values)?.into_iter().enumerate().filter(|(n, _)| is_object(values[*n]));
-        let refusal = |n: usize, problem| Error { kind: Kind::Refused, ..self.unreadable(values[n], problem) };
-        objects.map(|(n, reading)| Ok((n, reading.map_err(|problem| refusal(n, problem))?))).collect()
+        let accept = |(n, reading): (usize, Result<Reading<'a>, Problem>)| match reading {
+            Ok(reading) if reading.rule.is_none() && reading.slot != IDENTITY => {
+                let key = printable(values[n].0);
+                Err(Error::refused(format!("{key} is encrypted, and the configuration has no rule for its resource"))
+                    .hint("check the spelling of the resource; to decrypt it, list it with `identity: {}` first"))
+            }
+            Ok(reading) => Ok((n, reading)),
+            Err(problem) => Err(Error { kind: Kind::Refused, ..self.unreadable(values[n], problem) }),
+        };
+        objects.map(accept).collect()
     }
 
     /// A new value at each position whose reading is stale or `unwanted` for another reason.

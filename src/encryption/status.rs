@@ -68,7 +68,8 @@ impl Status {
         for Row { group, counts } in &values {
             *writes.entry(format!("{}:{}", group.provider, group.key)).or_default() += counts.total();
         }
-        let warnings = writes.iter().filter_map(|(name, writes)| super::worn_key(name, *writes)).collect();
+        let warnings = writes.iter().filter_map(|(name, writes)| super::worn_key(name, *writes));
+        let warnings = warnings.chain(keyring.and_then(super::secrets_uncovered)).collect();
         Ok(Self { values, findings, plaintext, residue: None, warnings })
     }
 

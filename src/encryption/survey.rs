@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::keyring::{IDENTITY, Keyring, Reading, SlotId};
+use super::room;
 use crate::error::{Error, Result};
 use crate::online::Entry;
 use crate::plugin::provider::Freshness;
@@ -34,6 +35,9 @@ pub(super) struct Survey {
     /// The key prefixes of the resources that have stale values, and of those that have encrypted ones.
     pub stale_folders: BTreeSet<Vec<u8>>,
     pub encrypted_folders: BTreeSet<Vec<u8>>,
+    /// By how much the db would grow if each of the two kinds were rewritten.
+    pub stale_cost: u64,
+    pub encrypted_cost: u64,
     pub stale: u64,
     /// Values whose KMS key cannot be seen.
     pub of_unknown_age: u64,
@@ -61,8 +65,10 @@ impl Survey {
         let folder = &entry.key[..entry.key.len() - inside];
         if !reading.is_current() {
             self.stale += 1;
+            self.stale_cost += room::cost(entry);
             self.stale_folders.insert(folder.to_vec());
         } else if reading.slot != IDENTITY {
+            self.encrypted_cost += room::cost(entry);
             self.encrypted_folders.insert(folder.to_vec());
         }
         self.of_unknown_age += u64::from(reading.freshness == Freshness::Unknown);

@@ -11,7 +11,6 @@ use crate::encryption::{Flags, Keyring, Rewritten, files, online};
 use crate::error::{Error, Result};
 use crate::kubernetes::resource::DataPrefix;
 use crate::member::Layout;
-use crate::online::Store;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -115,9 +114,9 @@ fn rewrite(&Rewrite { all, rate, force, ref target }: &Rewrite) -> Result<Rewrit
     match data {
         Data::Dir(dir) => files::rewrite(&Layout::new(dir, target.wal_dir.as_deref()), &keyring, all),
         Data::Snapshot(file) => snapshot::rewrite(file, &keyring, all),
-        Data::Cluster => block_on(async {
+        Data::Cluster => {
             let options = online::Options { rate: NonZeroU32::new(rate), force, all };
-            online::rewrite(&Store::connect(&target.connection).await?, &keyring, &options).await
-        }),
+            block_on(online::rewrite(&target.connection, &keyring, &options))
+        }
     }
 }

@@ -13,8 +13,11 @@ pub fn rewrite(file: &Path, keyring: &Keyring, all: bool) -> Result<Rewritten> {
     // Replacing a symbolic link would leave the old bytes in its target.
     let file = file.canonicalize().cannot("open", file)?;
     if file.is_dir() || !snapshot::has_trailer(&file)? {
-        return Err(Error::refused(format!("{} is not a whole snapshot: it does not end in a checksum", file.display()))
-            .hint("for a data directory, or the db inside one, pass the directory as --data-dir"));
+        return Err(Error::refused(format!(
+            "{} is not a whole snapshot: it does not end in a checksum",
+            file.display()
+        ))
+        .hint("for a data directory, or the db inside one, pass the directory as --data-dir"));
     }
     snapshot::check_trailer(&file)?;
     let old = file.metadata().cannot("examine", &file)?;

@@ -33,7 +33,12 @@ fn it_proceeds_only_when_the_newest_values_are_under_the_new_key() {
     put_sealed(&etcd, "/registry/pods/default/witness", &wildcard);
     rewrite(etcd.url(), &wildcard, &[]).ok().says("Rewrote 2 values");
 
-    let decrypting = config(root.path(), &[identity()]);
+    let misspelt = config_of(root.path(), &[(&["secret", "pods", "configmaps"], &providers)]);
+    let old = ["--old-encryption-config", text(&wildcard), "--force"];
+    rewrite(etcd.url(), &misspelt, &old).exits(3).says("no rule for its resource");
+    status(etcd.url(), Some(&misspelt)).exits(1).says("no rule for `secrets`");
+
+    let decrypting = config_of(root.path(), &[(&["*."], &[identity()])]);
     rewrite(etcd.url(), &decrypting, &["--old-encryption-config", text(&wildcard)]).exits(3).says("with identity");
     rewrite(etcd.url(), &decrypting, &["--old-encryption-config", text(&wildcard), "--force"]).ok();
     assert_eq!(entries(&etcd, "/registry/secrets/default/s0", 0)[0].value(), secret_object("s0").1);
@@ -71,5 +76,22 @@ fn a_run_that_the_kms_cut_short_is_finished_by_the_next() {
     for kv in entries(&etcd, "/registry/", 0) {
         let (_, object) = secret_object(kv.key_str().unwrap().rsplit('/').next().unwrap());
         assert_eq!((keyring.open(kv.key(), kv.value()).unwrap(), kv.version()), (object, 2));
+    }
+}
+
+#[test]
+fn a_rewrite_that_would_fill_the_db_is_refused() {
+    for minor in [ETCD, Minor(3, 6)] {
+        let root = tempfile::tempdir().unwrap();
+        let etcd = Node::new(root.path().join("data")).with(&["--quota-backend-bytes=1700000"]).start(minor);
+        let config = config(root.path(), &[keyed("aesgcm", "a", 1), identity()]);
+        let put_large = |name| put(&etcd, &format!("/registry/secrets/default/{name}"), vec![b' '; 450_000]);
+        put_large("a");
+        rewrite(etcd.url(), &config, &["--force"]).ok();
+        put_large("b");
+        // The size that etcd reports follows its writes by a moment.
+        let size = || block_on(async { etcd.client().await.status().await.unwrap().raft_used_db_size() });
+        eventually("the db to grow", || (size() > 1_300_000).then_some(()));
+        rewrite(etcd.url(), &config, &["--force"]).exits(3).says("of its quota of 1.6 MiB");
     }
 }

@@ -1,0 +1,55 @@
+//! Whether a running cluster has room for a second copy of the values that are to be rewritten.
+
+use std::time::Duration;
+
+use crate::client::Connection;
+use crate::error::{Error, Result};
+use crate::http::Http;
+use crate::online::Entry;
+use crate::text::size;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// What one more revision of the entry adds to the db, erring on the high side: bbolt leaves pages part empty.
+pub(super) fn cost(entry: &Entry) -> u64 {
+    const PAGE: usize = 4096;
+    const ENVELOPE_AND_ROW: usize = 256;
+    let row = entry.key.len() + entry.value.len() + ENVELOPE_AND_ROW;
+    (row + row.min(PAGE)) as u64
+}
+
+/// A member that reaches its quota raises an alarm that makes the whole cluster read-only.
+pub(super) async fn check(connection: &Connection, needed: u64) -> Result<()> {
+    for endpoint in &connection.endpoints {
+        match tokio::time::timeout(PATIENCE, usage(connection, endpoint)).await.ok().flatten() {
+            Some((used, quota)) if used + needed > quota => {
+                let (used, needed, quota) = (size(used), size(needed), size(quota));
+                return Err(Error::refused(format!(
+                    "{endpoint} uses {used} of its quota of {quota}, and up to {needed} more is needed"
+                ))
+                .note("The old values stay until a compaction, and a full db makes the cluster read-only.")
+                .hint("compact etcd, raise its --quota-backend-bytes, or rewrite fewer resources at a time"));
+            }
+            Some(_) => {}
+            None => tracing::warn!("{endpoint} tells no quota; see that its db can grow by {}", size(needed)),
+        }
+    }
+    Ok(())
+}
+
+/// The bytes in use, since free pages are filled first, and the quota.
+async fn usage(connection: &Connection, endpoint: &String) -> Option<(u64, u64)> {
+    let status = connection.connect_to(std::slice::from_ref(endpoint)).await.ok()?.status().await.ok()?;
+    let known = |bytes: i64| u64::try_from(bytes).ok().filter(|bytes| *bytes > 0);
+    let quota = match known(status.db_size_quota()) {
+        Some(quota) => quota,
+        None => quota_in_metrics(&Http::new(connection).ok()?.get(endpoint, "/metrics").await.ok()??)?,
+    };
+    Some((known(status.raft_used_db_size()).or(known(status.db_size()))?, quota))
+}
+
+fn quota_in_metrics(metrics: &[u8]) -> Option<u64> {
+    let mut lines = str::from_utf8(metrics).ok()?.lines();
+    let quota: f64 = lines.find_map(|line| line.strip_prefix("etcd_server_quota_backend_bytes "))?.parse().ok()?;
+    (quota > 0.0).then_some(quota as u64)
+}
