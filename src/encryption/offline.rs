@@ -12,6 +12,7 @@ use crate::format::record::{KeyValue, Rev};
 use crate::format::v2;
 use crate::kubernetes::resource::DataPrefix;
 use crate::member::{Batch, History, Member, Row};
+use crate::plugin::batches;
 use crate::plugin::provider::Freshness;
 use crate::text::count;
 
@@ -56,12 +57,17 @@ pub(super) fn census(member: &Member, prefix: &DataPrefix, keyring: Option<&Keyr
     Ok(census)
 }
 
-#[derive(Default)]
 struct Part {
     rewritten: u64,
     foreign: u64,
     /// A count for each slot.
     under: Vec<u64>,
+}
+
+impl Part {
+    fn new(keyring: &Keyring) -> Self {
+        Self { rewritten: 0, foreign: 0, under: vec![0; keyring.slots().len()] }
+    }
 }
 
 /// Fills as the member is written.
@@ -73,7 +79,7 @@ pub struct Tally {
 
 impl Tally {
     pub fn finish(self) -> Rewritten {
-        let mut sum = Part { under: vec![0; self.keyring.slots().len()], ..Part::default() };
+        let mut sum = Part::new(&self.keyring);
         for part in self.parts.lock().expect("no panic").values() {
             sum.rewritten += part.rewritten;
             sum.foreign += part.foreign;
@@ -115,20 +121,22 @@ fn rewrite_batch(batch: &Batch, keyring: &Keyring, all: bool) -> Result<(Batch, 
     /// Enough for a prefix, a nonce, a tag and a typical KMS envelope, so that the batch is allocated once.
     const OVERHEAD: usize = 256;
     let rows: Vec<_> = batch.rows().collect();
-    let values: Vec<_> = rows.iter().filter(|row| has_value(row)).map(|row| (row.kv.key, row.kv.value)).collect();
-    let readings = keyring.read_objects(&values)?;
-    let sealed = keyring.reseal(&values, &readings, |_, reading| all || reading.freshness == Freshness::Unknown)?;
-
-    let foreign = values.iter().filter(|value| keyring.is_foreign(**value)).count() as u64;
-    let mut part =
-        Part { rewritten: sealed.iter().flatten().count() as u64, foreign, under: vec![0; keyring.slots().len()] };
-    readings.iter().for_each(|(_, reading)| part.under[reading.writer()] += 1);
     let mut new = Batch::with_capacity(batch.pairs().buffer_len() + OVERHEAD * rows.len());
-    let mut sealed = sealed.into_iter();
-    for row in &rows {
-        match has_value(row).then(|| sealed.next().expect("one for each value")).flatten() {
-            Some(value) => new.put(row.rev, &KeyValue { value: &value, ..row.kv }),
-            None => new.copy(row),
+    let mut part = Part::new(keyring);
+    // In pieces, so that opening, sealing and checking a value all find it in the core's cache.
+    for rows in batches(&rows, |row| row.raw_value.len()) {
+        let values: Vec<_> = rows.iter().filter(|row| has_value(row)).map(|row| (row.kv.key, row.kv.value)).collect();
+        let readings = keyring.read_objects(&values)?;
+        let sealed = keyring.reseal(&values, &readings, |_, reading| all || reading.freshness == Freshness::Unknown)?;
+        part.foreign += values.iter().filter(|value| keyring.is_foreign(**value)).count() as u64;
+        part.rewritten += sealed.iter().flatten().count() as u64;
+        readings.iter().for_each(|(_, reading)| part.under[reading.writer()] += 1);
+        let mut sealed = sealed.into_iter();
+        for row in rows {
+            match has_value(row).then(|| sealed.next().expect("one for each value")).flatten() {
+                Some(value) => new.put(row.rev, &KeyValue { value: &value, ..row.kv }),
+                None => new.copy(row),
+            }
         }
     }
     Ok((new, part))

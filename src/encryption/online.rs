@@ -162,16 +162,7 @@ async fn survey(store: &Store, keyring: &Keyring) -> Result<Survey> {
 
 async fn each_page(store: &Store, range: Range, mut visit: impl FnMut(&[Entry]) -> Result<()>) -> Result<()> {
     let progress = Progress::new("scanning", store.count(&range).await?);
-    let mut scan = store.scan(range);
-    let mut next = scan.next_page().await?;
-    while let Some(page) = next {
-        // The request goes out first, so that etcd prepares the next page while this one is decrypted.
-        let (read, visited) = tokio::join!(biased; scan.next_page(), async { block_in_place(|| visit(&page)) });
-        visited?;
-        progress.advance(page.len() as u64);
-        next = read?;
-    }
-    Ok(())
+    store.scan(range).each_page(|page| visit(page).map(|()| progress.advance(page.len() as u64))).await
 }
 
 fn pairs(entries: &[Entry]) -> Vec<Pair<'_>> {

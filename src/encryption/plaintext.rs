@@ -4,10 +4,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::de::IgnoredAny;
 
 use crate::format::wire::{Value, each_field, take_field};
+use crate::kubernetes::object::{BASE64_PROTOBUF, CBOR, PROTOBUF};
 
-const PROTOBUF: &[u8] = b"k8s\0";
-const CBOR: &[u8] = &[0xd9, 0xd9, 0xf7];
-const BASE64_PROTOBUF: &[u8] = b"azhzA";
 const YAML: &[u8] = b"apiVersion: ";
 
 /// Whether the bytes start as a stored object does.

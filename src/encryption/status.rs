@@ -10,6 +10,7 @@ use super::no_objects;
 use super::residue::Residue;
 use crate::error::Result;
 use crate::kubernetes::resource::DataPrefix;
+use crate::table::table;
 use crate::text::{count, number};
 
 #[derive(Serialize)]
@@ -96,18 +97,16 @@ impl Display for Counts {
 
 impl Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut table = comfy_table::Table::new();
-        table.load_style(comfy_table::presets::NOTHING).set_header(["RESOURCE", "PROVIDER", "KEY", "LIVE", "HISTORY"]);
-        for Row { group, counts } in &self.values {
+        let cells = |Row { group, counts }: &Row| {
             let resource = group.resource.as_deref().unwrap_or("(outside the prefix)");
             let key = match group.kms_key_id.as_str() {
                 "" => group.key.clone(),
                 id => format!("{} ({id})", group.key),
             };
-            table.add_row([resource, &group.provider, &key, &number(counts.live), &number(counts.history)]);
-        }
-        table.column_iter_mut().for_each(|column| drop(column.set_padding((0, 2))));
-        writeln!(f, "{}\n", table.trim_fmt())?;
+            vec![resource.into(), group.provider.clone(), key, number(counts.live), number(counts.history)]
+        };
+        let headings = ["RESOURCE", "PROVIDER", "KEY", "LIVE", "HISTORY"];
+        writeln!(f, "{}\n", table(&headings, 3..5, self.values.iter().map(cells)))?;
 
         writeln!(f, "Plaintext of secrets and of encrypted resources: {}", self.plaintext)?;
         match &self.residue {

@@ -31,8 +31,7 @@ impl AttachLease {
         if data_prefix.starts_with(&directory) {
             return Err("this `prefix` would make all of the cluster's keys expire".into());
         }
-        let duration = super::file::duration(&duration)
-            .map_err(|error| format!("`duration`: {}", error.message))?;
+        let duration = super::file::duration(&duration).map_err(|error| format!("`duration`: {}", error.message))?;
         if !(1..=Lease::MAX_TTL as u64).contains(&duration.as_secs()) {
             return Err(format!("`duration` must be from 1 to {} seconds", Lease::MAX_TTL));
         }

@@ -6,7 +6,7 @@ mod kms;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use wasmtime::component::{HasSelf, Linker};
 use wasmtime::{Store, UpdateDeadline};
@@ -20,7 +20,7 @@ pub use self::key::Secret;
 use self::kms::Kms;
 pub use self::kms::{Address, Api};
 use super::engine::TICK;
-use super::{Guest, Limits, Sandbox, Wasm, engine};
+use super::{Guest, Limits, Pool, Sandbox, Wasm, batches, engine};
 use crate::error::{Error, Result};
 use crate::text::printable;
 
@@ -41,12 +41,6 @@ pub const BUNDLED: [(&str, Wasm); 5] = [
     ("kms-v1", Wasm::bundled(include_bytes!("../bundled/kms-v1.wasm"))),
     ("kms-v2", Wasm::bundled(include_bytes!("../bundled/kms-v2.wasm"))),
 ];
-
-/// A batch is copied four times on its way through a guest, so it should stay in the core's cache.
-const BATCH_BYTES: usize = 128 << 10;
-const BATCH_VALUES: usize = 256;
-/// Some guests, Python among them, leak each batch. An instance that has grown this much is replaced.
-const MAX_GROWTH: usize = 16 << 20;
 
 /// One key of a provider, or one KMS.
 #[derive(Clone, PartialEq)]
@@ -83,7 +77,7 @@ impl Catalog {
             self.0.insert(name.into(), link(&wasm)?);
         }
         let kms = settings.kms.clone().map(|address| Kms::new(&settings.name, address));
-        Ok(Provider { name: name.into(), linked: self.0[name].clone(), settings, kms, idle: Mutex::default() })
+        Ok(Provider { name: name.into(), linked: self.0[name].clone(), settings, kms, instances: Pool::default() })
     }
 }
 
@@ -104,13 +98,7 @@ pub struct Provider {
     linked: Linked,
     settings: Settings,
     kms: Option<Arc<Kms>>,
-    idle: Mutex<Vec<Running>>,
-}
-
-struct Running {
-    sandbox: Sandbox<Host>,
-    exports: bindings::Provider,
-    initial_memory: usize,
+    instances: Pool<Host, bindings::Provider>,
 }
 
 impl Provider {
@@ -143,26 +131,18 @@ impl Provider {
 
     fn in_batches<T>(
         &self,
-        mut values: &[(&[u8], &[u8])],
+        values: &[(&[u8], &[u8])],
         call: impl Fn(&[envelope::Value]) -> Result<Vec<T>>,
     ) -> Result<Vec<T>> {
         let mut answers = Vec::with_capacity(values.len());
-        while !values.is_empty() {
-            let mut bytes = 0;
-            let has_room = |(path, data): &&(&[u8], &[u8])| {
-                let before = bytes;
-                bytes += path.len() + data.len();
-                before < BATCH_BYTES
-            };
-            let batch = values.iter().take(BATCH_VALUES).take_while(has_room);
-            let batch: Vec<_> = batch.map(|(path, data)| envelope::Value { path, data }).collect();
+        for batch in batches(values, |(path, data)| path.len() + data.len()) {
+            let batch: Vec<_> = batch.iter().map(|(path, data)| envelope::Value { path, data }).collect();
             let answered = call(&batch)?;
             if answered.len() != batch.len() {
                 let (name, given, asked) = (&self.name, answered.len(), batch.len());
                 return Err(Error::failed(format!("provider {name} gave {given} answers for {asked} values")));
             }
             answers.extend(answered);
-            values = &values[batch.len()..];
         }
         Ok(answers)
     }
@@ -171,25 +151,19 @@ impl Provider {
         &self,
         call: impl FnOnce(&envelope::Guest, &mut Store<Guest<Host>>, envelope::Settings) -> wasmtime::Result<T>,
     ) -> Result<T> {
-        let attempt = || {
-            let idle = self.idle.lock().expect("no panic").pop();
-            let mut running = idle.map_or_else(|| self.start(), Ok)?;
-            let Settings { name, key, options, .. } = &self.settings;
-            let answer = running.sandbox.call(|store| {
+        let Settings { name, key, options, .. } = &self.settings;
+        let attempt = |sandbox: &mut Sandbox<Host>, exports: &bindings::Provider| {
+            sandbox.call(|store| {
                 let host = &mut store.data_mut().data;
                 host.waited = Default::default();
                 let key = key.clone().map(|secret| host.lend(secret)).transpose()?;
-                call(running.exports.etcd_migrate_plugin_envelope(), store, envelope::Settings { name, key, options })
-            })?;
-            if running.sandbox.memory_used() < running.initial_memory + MAX_GROWTH {
-                self.idle.lock().expect("no panic").push(running);
-            }
-            Ok(answer)
+                call(exports.etcd_migrate_plugin_envelope(), store, envelope::Settings { name, key, options })
+            })
         };
-        attempt().map_err(|error: Error| error.within(format!("provider {}", self.name)))
+        self.instances.with(|| self.start(), attempt).map_err(|error| error.within(format!("provider {}", self.name)))
     }
 
-    fn start(&self) -> Result<Running> {
+    fn start(&self) -> Result<(Sandbox<Host>, bindings::Provider)> {
         let mut sandbox = Sandbox::new(Host::new(self.kms.clone()), Limits::default())?;
         let exports = sandbox.call(|store| {
             store.epoch_deadline_callback(|mut store| {
@@ -198,6 +172,6 @@ impl Provider {
             });
             self.linked.instantiate(store)
         })?;
-        Ok(Running { initial_memory: sandbox.memory_used(), sandbox, exports })
+        Ok((sandbox, exports))
     }
 }

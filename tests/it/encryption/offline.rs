@@ -39,7 +39,7 @@ fn every_revision_is_sealed_and_keeps_its_numbers_and_lease() {
 #[test]
 fn an_earlier_original_goes_too_and_a_backup_is_named_but_spared() {
     let fixture = kubernetes();
-    let (dir, config) = (&fixture.path, config(fixture.root.path(), &[keyed("aesgcm", "a", 1)]));
+    let (dir, config) = (&fixture.path, config_of(fixture.root.path(), &[(&["*.*"], &[keyed("aesgcm", "a", 1)])]));
     std::fs::copy(dir.join("member/snap/db"), dir.join("backup.db")).unwrap();
     migrate_to(dir, "3.4.16", &[]).ok();
     let residue = &status(dir, None).ok().json()["residue"];

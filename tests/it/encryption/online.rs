@@ -83,15 +83,11 @@ fn a_run_that_the_kms_cut_short_is_finished_by_the_next() {
 fn a_rewrite_that_would_fill_the_db_is_refused() {
     for minor in [ETCD, Minor(3, 6)] {
         let root = tempfile::tempdir().unwrap();
-        let etcd = Node::new(root.path().join("data")).with(&["--quota-backend-bytes=1700000"]).start(minor);
+        let etcd = Node::new(root.path().join("data")).with(&["--quota-backend-bytes=3145728"]).start(minor);
         let config = config(root.path(), &[keyed("aesgcm", "a", 1), identity()]);
-        let put_large = |name| put(&etcd, &format!("/registry/secrets/default/{name}"), vec![b' '; 450_000]);
-        put_large("a");
+        put_secrets(&etcd, 200, None);
         rewrite(etcd.url(), &config, &["--force"]).ok();
-        put_large("b");
-        // The size that etcd reports follows its writes by a moment.
-        let size = || block_on(async { etcd.client().await.status().await.unwrap().raft_used_db_size() });
-        eventually("the db to grow", || (size() > 1_300_000).then_some(()));
-        rewrite(etcd.url(), &config, &["--force"]).exits(3).says("of its quota of 1.6 MiB");
+        put_secrets(&etcd, 4000, None);
+        rewrite(etcd.url(), &config, &["--force"]).exits(3).says("of its quota of 3.0 MiB");
     }
 }

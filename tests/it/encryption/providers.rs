@@ -164,3 +164,21 @@ fn a_site_adds_or_replaces_a_provider_with_a_file() {
     assert_eq!(label(&seal(&with_plugin("aesgcm", keyed("aesgcm", "a", 1)).unwrap(), 1)[0]), "labelled:a");
     assert!(with_plugin("aes-gcm", keyed("aesgcm", "a", 1)).err().unwrap().message.contains("is not used"));
 }
+
+#[test]
+fn a_value_of_the_largest_size_that_etcd_advises_round_trips() {
+    let (kms, value) = (TestKms::start(), vec![7; 10 << 20]);
+    for provider in [keyed("aesgcm", "a", 1), kms.provider("v1"), kms.provider("v2")] {
+        let keyring = keyring(&[provider]);
+        assert!(keyring.open(KEY, &keyring.seal_all(&[(KEY, &value)]).unwrap()[0]).unwrap() == value);
+    }
+}
+
+#[test]
+fn waiting_for_the_kms_does_not_count_against_a_plugins_time() {
+    let kms = TestKms::start();
+    let keyring = keyring(&[kms.provider("v2")]);
+    // The probe makes three calls, all inside one call of the plugin.
+    kms.state().delay = etcd_migrate::plugin::Limits::default().time / 3 + Duration::from_millis(100);
+    assert_eq!(label(&seal(&keyring, 1)[0]), "kms-v2:testv2");
+}
