@@ -5,6 +5,7 @@ pub mod raft;
 pub mod record;
 pub mod request;
 pub mod snap;
+pub mod trailer;
 pub mod v2;
 pub mod wal;
 pub mod wire;

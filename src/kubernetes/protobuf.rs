@@ -3,21 +3,15 @@
 use std::collections::BTreeSet;
 
 use base64::Engine;
-use prost::encoding::{WireType, decode_key, decode_varint};
 use serde_json::{Map, Value};
 
 use super::schema::{self, Field};
 use crate::error::{Error, Result};
+use crate::format::wire::{Value as Raw, each_field};
 
 /// Seconds from year 1, Go's zero time, to 1970.
 const ZERO_TIME: i64 = -62_135_596_800;
 const MAX_DEPTH: usize = 64;
-
-#[derive(Clone, Copy)]
-enum Raw<'a> {
-    Number(u64),
-    Bytes(&'a [u8]),
-}
 
 /// The fields of one message, by number.
 struct Message<'a>(Vec<(u32, Raw<'a>)>);
@@ -26,33 +20,22 @@ fn malformed(what: impl std::fmt::Display) -> Error {
     Error::failed(format!("its protobuf is malformed: {what}"))
 }
 
-impl<'a> Raw<'a> {
-    fn number(self) -> Result<i64> {
-        if let Self::Number(number) = self { Ok(number as i64) } else { Err(malformed("bytes in place of a number")) }
-    }
+fn number_in(raw: Raw<'_>) -> Result<i64> {
+    if let Raw::Number(number) = raw { Ok(number as i64) } else { Err(malformed("bytes in place of a number")) }
+}
 
-    fn bytes(self) -> Result<&'a [u8]> {
-        if let Self::Bytes(bytes) = self { Ok(bytes) } else { Err(malformed("a number in place of bytes")) }
-    }
+fn bytes_in(raw: Raw<'_>) -> Result<&[u8]> {
+    if let Raw::Bytes(bytes) = raw { Ok(bytes) } else { Err(malformed("a number in place of bytes")) }
 }
 
 impl<'a> Message<'a> {
-    fn parse(mut bytes: &'a [u8]) -> Result<Self> {
+    fn parse(bytes: &'a [u8]) -> Result<Self> {
         let mut fields = Vec::new();
-        while !bytes.is_empty() {
-            let (number, wire_type) = decode_key(&mut bytes).map_err(malformed)?;
-            let length = match wire_type {
-                WireType::Varint => {
-                    fields.push((number, Raw::Number(decode_varint(&mut bytes).map_err(malformed)?)));
-                    continue;
-                }
-                WireType::LengthDelimited => decode_varint(&mut bytes).map_err(malformed)? as usize,
-                WireType::SixtyFourBit => 8,
-                WireType::ThirtyTwoBit => 4,
-                WireType::StartGroup | WireType::EndGroup => return Err(malformed("a group")),
-            };
-            fields.push((number, Raw::Bytes(bytes.split_off(..length).ok_or_else(|| malformed("cut short"))?)));
-        }
+        each_field(bytes, |number, raw| {
+            fields.push((number, raw));
+            Some(())
+        })
+        .ok_or_else(|| malformed("a broken field"))?;
         Ok(Self(fields))
     }
 
@@ -61,11 +44,11 @@ impl<'a> Message<'a> {
     }
 
     fn number(&self, number: u32) -> Result<i64> {
-        self.all(number).last().map_or(Ok(0), Raw::number)
+        self.all(number).last().map_or(Ok(0), number_in)
     }
 
     fn bytes(&self, number: u32) -> Result<&'a [u8]> {
-        self.all(number).last().map_or(Ok(&[]), Raw::bytes)
+        self.all(number).last().map_or(Ok(&[]), bytes_in)
     }
 
     fn text(&self, number: u32) -> Result<String> {
@@ -132,7 +115,7 @@ impl Decoder {
             found.all(field.number).map(|raw| self.value(item_type, raw)).collect::<Result<_>>()?
         } else if let Some(value_type) = of_type.strip_prefix("{}") {
             let entry = |raw: Raw| {
-                let entry = Message::parse(raw.bytes()?)?;
+                let entry = Message::parse(bytes_in(raw)?)?;
                 let value = entry.all(2).last().map_or(Ok(Value::Null), |raw| self.value(value_type, raw))?;
                 Ok((entry.text(1)?, value))
             };
@@ -145,12 +128,12 @@ impl Decoder {
     }
 
     fn value(&mut self, of_type: &str, raw: Raw) -> Result<Value> {
-        let inner = || Message::parse(raw.bytes()?);
+        let inner = || Message::parse(bytes_in(raw)?);
         Ok(match of_type.trim_start_matches('*') {
-            "bool" => (raw.number()? != 0).into(),
-            "int" => raw.number()?.into(),
-            "string" => String::from_utf8_lossy(raw.bytes()?).into(),
-            "bytes" => base64::prelude::BASE64_STANDARD.encode(raw.bytes()?).into(),
+            "bool" => (number_in(raw)? != 0).into(),
+            "int" => number_in(raw)?.into(),
+            "string" => String::from_utf8_lossy(bytes_in(raw)?).into(),
+            "bytes" => base64::prelude::BASE64_STANDARD.encode(bytes_in(raw)?).into(),
             "Strings" => inner()?.all(1).map(|raw| self.value("string", raw)).collect::<Result<_>>()?,
             "Quantity" => inner()?.text(1)?.into(),
             "IntOrString" => match inner()? {
@@ -163,7 +146,7 @@ impl Decoder {
                 [] => Value::Null,
                 embedded => super::object::self_describing(embedded)?,
             },
-            message => self.message(message, raw.bytes()?)?.into(),
+            message => self.message(message, bytes_in(raw)?)?.into(),
         })
     }
 }

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use crate::error::{Error, Kind, Result};
 use crate::format::snap::Snap;
+use crate::format::trailer;
 use crate::member::log::Log;
 use crate::member::{Batch, DataDir, Db, Layout, Member, Replay, Row};
 use crate::text::{count, number, printable, sample, shell_word, size};
@@ -38,8 +39,13 @@ pub fn verify(path: &Path, wal_dir: Option<&Path>) -> Result<Verified> {
     let mut verified = Verified::default();
     if !path.is_dir() {
         path.metadata().map_err(|cause| Error::refused(format!("cannot verify {}: {cause}", path.display())))?;
-        let checked =
-            Member::load_snapshot(path).and_then(|member| check_db(&member, &mut verified, "Take a new one."));
+        let checked = Member::load_snapshot(path).and_then(|member| {
+            if !trailer::is_bare_db(path)? {
+                trailer::check_trailer(path)?;
+                verified.sound.push("the snapshot's SHA-256".into());
+            }
+            check_db(&member, &mut verified, "Take a new one.")
+        });
         if let Err(error) = checked {
             verified.fault(error.message, "The snapshot cannot be restored.", "Use another, or take a new one.");
         }

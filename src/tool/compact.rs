@@ -62,8 +62,9 @@ pub fn compact(layout: &Layout, revision: Option<Revision>, quota: u64) -> Resul
     }
     let mut dir = DataDir::lock(layout, Disk::default())?;
     let mut member = dir.load(Replay::Safe)?;
-    if member.origin.db.is_none() {
-        return Err(Error::refused(format!("etcd {} has no db to compact", member.origin.version)));
+    if member.origin.db.is_none() && revision.is_some() {
+        return Err(Error::refused(format!("etcd {} keeps no history to drop", member.origin.version))
+            .hint("leave out --revision"));
     }
     if let Some(revision) = revision {
         drop_history(&mut member, revision)?;
@@ -118,7 +119,12 @@ fn review_alarm(member: &mut Member, quota: u64) -> Result<AlarmOutcome> {
 impl Display for Compacted {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (before, after, oldest) = (size(self.db_bytes_before), size(self.db_bytes), self.compact_revision.max(1));
-        writeln!(f, "The db went from {before} to {after}, and holds revisions {oldest} to {}.", self.revision)?;
+        match self.db_bytes {
+            0 => writeln!(f, "The WAL is folded into one raft snapshot.")?,
+            _ => {
+                writeln!(f, "The db went from {before} to {after}, and holds revisions {oldest} to {}.", self.revision)?
+            }
+        }
         match self.alarm {
             None => {}
             Some(AlarmOutcome::Cleared) => writeln!(f, "The NOSPACE alarm is cleared.")?,

@@ -15,6 +15,8 @@ pub mod wal;
 use std::path::PathBuf;
 
 use crate::error::{Error, Result};
+use crate::format::raft::Entry;
+use crate::format::request::Request;
 use crate::member::{History, Layout, Member, Replay};
 use crate::text::count;
 
@@ -46,9 +48,10 @@ impl Source {
 
 /// After a crash such entries may have been acknowledged, so their absence is never silent.
 fn unapplied_tail(member: &Member) -> Option<String> {
-    let entries = count(member.raft.tail.len(), "entry");
-    let why = "which this member does not know to be committed; --whole-log applies them";
-    (!member.raft.tail.is_empty()).then(|| format!("the WAL ends in {entries}, {why}"))
+    let is_write = |entry: &&Entry| Request::parse(entry.borrowed()).is_none_or(|request| request.is_client_write());
+    let writes = member.raft.tail.iter().filter(is_write).count();
+    let why = "that this member does not know to be committed; --whole-log applies them";
+    (writes > 0).then(|| format!("the WAL ends in {} {why}", count(writes, "write")))
 }
 
 /// The revision to read at: `wanted`, if the history still has it, or else the current one.

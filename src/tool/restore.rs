@@ -8,12 +8,15 @@ use serde::Serialize;
 
 use super::snapshot;
 use crate::error::{Error, IoContext, Result};
-use crate::format::raft::{HardState, Id};
+use crate::format::raft::{Entry, HardState, Id, NORMAL_ENTRY};
 use crate::format::record::{KeyValue, Rev};
+use crate::format::request::V2;
 use crate::member::disk::Disk;
 use crate::member::{Changes, DataDir, Layout, Member, Membership, Original, Peer, Raft, Replay, VersionFile};
+use crate::migration::prepare;
+use crate::plan::{Goal, Scope};
 use crate::text::{count, printable};
-use crate::version::Storage;
+use crate::version::{Feature, Minor, Storage};
 
 /// More than a busy cluster writes between a backup and its restore: a week at 1,500 writes a second.
 const DEFAULT_BUMP: u64 = 1_000_000_000;
@@ -52,6 +55,9 @@ pub struct Restore {
     /// The etcd that will run on the directory [default: the snapshot's]
     #[arg(long, value_name = "VERSION", value_parser = crate::version::parse_version)]
     pub target_version: Option<semver::Version>,
+    /// The store that is to hold the data [default: etcd3]
+    #[arg(long, value_enum, ignore_case = true, value_name = "STORAGE")]
+    pub target_storage: Option<Storage>,
 }
 
 impl Default for Restore {
@@ -84,12 +90,14 @@ pub fn restore(file: &Path, options: &Restore) -> Result<Restored> {
     let snapshot_revision = member.v3.history.revision;
     found_cluster(&mut member, id, peers);
     bump(&mut member, options.bump_revision)?;
-    let version = options.target_version.clone().unwrap_or_else(|| {
-        let minor = member.origin.version;
-        semver::Version::new(minor.0, minor.1, 0)
-    });
-    let version = VersionFile { version, storage: Storage::Etcd3 };
-    member.membership.version = Some(version.minor().supported()?);
+    let own = member.origin.version;
+    let target = options.target_version.clone().unwrap_or(semver::Version::new(own.0, own.1, 0));
+    let goal = Goal { storage: options.target_storage, ..Goal::new(target) };
+    let report = prepare(&mut member, Scope::WholeCluster, None, &goal, None)?;
+    report.refusal()?;
+    report.steps.iter().flat_map(|step| &step.notes).for_each(|note| tracing::info!("{note}"));
+    let version = report.target;
+    announce_version(&mut member, version.minor());
     for alarm in &member.v3.alarms {
         let alarm = super::inspect::alarm_name(alarm);
         tracing::warn!("the snapshot holds the alarm {alarm}; `etcdctl alarm disarm` clears it");
@@ -176,6 +184,18 @@ fn found_cluster(member: &mut Member, id: Id, members: BTreeMap<Id, Peer>) {
     member.raft = Raft { state, applied: entries, applied_term: 1, tail: Vec::new() };
     member.membership = Membership { members, removed: Default::default(), version: Some(member.origin.version) };
     member.v3.downgrade = None;
+    member.origin.membership = member.membership.clone();
+}
+
+/// Up to 3.5 etcdutl leaves a member without a cluster version, and a leader that has one never proposes it. So ours
+/// hold it as an uncommitted entry too: if one of them leads, it reaches the rest, and if not, it is overwritten.
+fn announce_version(member: &mut Member, version: Minor) {
+    if version.has(Feature::V2Membership) && member.membership.members.len() > 1 {
+        let (path, value) = (b"/0/version".into(), version.stored().into());
+        let data = prost::Message::encode_to_vec(&V2 { method: "PUT".into(), path, value, ..V2::default() });
+        let raft = &mut member.raft;
+        raft.tail.push(Entry { kind: NORMAL_ENTRY, term: raft.state.term, index: raft.applied + 1, data });
+    }
 }
 
 /// Adds the same empty row as etcdutl, so that members restored by either tool have one hash.
@@ -265,7 +285,7 @@ fn peer_urls<'a>(urls: impl Iterator<Item = &'a str>) -> Result<Vec<String>> {
 impl Display for Restored {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { data_dir, version, member_id, cluster_id, snapshot_revision, revision, .. } = self;
-        let (minor, members) = (crate::version::Minor::from(version), count(self.members, "member"));
+        let (minor, members) = (Minor::from(version), count(self.members, "member"));
         writeln!(
             f,
             "Restored {} for etcd {minor}: member {member_id} of cluster {cluster_id} ({members}).",

@@ -1,23 +1,18 @@
-//! Snapshot files: a db, then the SHA-256 of it.
+//! Writes snapshot files, each verified before it gets its name.
 
 use std::fmt::{self, Display};
 use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use ring::digest::{Context, Digest, SHA256, SHA256_OUTPUT_LEN};
 use serde::Serialize;
 
 use crate::error::{Error, IoContext, Result};
+use crate::format::trailer::sha256;
+pub use crate::format::trailer::{check_trailer, has_trailer};
 use crate::member::disk::{Disk, NewFile, Ownership, parent_of};
 use crate::member::{Member, write};
-use crate::progress::Progress;
 use crate::text::size;
 use crate::version::Minor;
-
-const TRAILER: u64 = SHA256_OUTPUT_LEN as u64;
-/// Every page size is a multiple of it, which is how etcd tells a snapshot from a bare db.
-const SECTOR: u64 = 512;
 
 #[derive(Debug, Serialize)]
 pub struct Saved {
@@ -32,43 +27,6 @@ impl Display for Saved {
         let Self { file, version, revision, bytes } = self;
         write!(f, "Saved and verified {}: etcd {version} at revision {revision}, {}.", file.display(), size(*bytes))
     }
-}
-
-/// Whether the file's size is that of a db with a checksum.
-pub fn has_trailer(path: &Path) -> Result<bool> {
-    Ok(path.metadata().cannot("open", path)?.len() % SECTOR == TRAILER)
-}
-
-/// Fails unless the file ends in the SHA-256 of all that is before it.
-pub fn check_trailer(path: &Path) -> Result<()> {
-    if !has_trailer(path)? {
-        return Err(Error::failed(format!("{} does not end in a checksum", path.display()))
-            .note("It is cut short, or it is a db copied from a data directory."));
-    }
-    let mut file = File::open(path).cannot("open", path)?;
-    let length = file.metadata().cannot("examine", path)?.len() - TRAILER;
-    let (computed, mut stored) = (sha256(&mut file, length).cannot("read", path)?, [0; SHA256_OUTPUT_LEN]);
-    file.read_exact(&mut stored).cannot("read", path)?;
-    if computed.as_ref() != stored {
-        return Err(Error::failed(format!("the checksum of {} is wrong", path.display()))
-            .note("The file was damaged after it was saved.")
-            .hint("use another copy, or an earlier snapshot"));
-    }
-    Ok(())
-}
-
-fn sha256(file: &mut File, length: u64) -> std::io::Result<Digest> {
-    let (mut context, mut buffer) = (Context::new(&SHA256), vec![0; 256 << 10]);
-    let progress = Progress::new("computing the checksum", length);
-    let mut left = length as usize;
-    while left > 0 {
-        let piece = &mut buffer[..left.min(256 << 10)];
-        file.read_exact(piece)?;
-        context.update(piece);
-        left -= piece.len();
-        progress.advance(piece.len() as u64);
-    }
-    Ok(context.finish())
 }
 
 /// Writes the member's v3 data as a snapshot of etcd `version`, and compares it before it gets its name.
@@ -91,7 +49,8 @@ pub(super) struct Part {
 
 impl Part {
     pub fn create(destination: &Path) -> Result<Self> {
-        let replaceable = |old: &std::fs::Metadata| old.is_file() && (old.len() == 0 || old.len() % SECTOR == TRAILER);
+        let replaceable =
+            |old: &std::fs::Metadata| old.is_file() && (old.len() == 0 || has_trailer(destination).unwrap_or(false));
         if destination.metadata().is_ok_and(|old| !replaceable(&old)) {
             return Err(Error::refused(format!("{} exists and is not a snapshot", destination.display()))
                 .hint("name a new file, or an earlier snapshot to replace"));

@@ -1,20 +1,14 @@
 //! `migrate compact`.
 
-use std::path::PathBuf;
-
+use crate::cli::flags::DirFlags;
 use crate::cli::output::{Output, Verdict};
 use crate::error::Result;
-use crate::member::Layout;
 use crate::tool::compact::{DEFAULT_QUOTA, Revision, compact};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The stopped member's data directory
-    #[arg(long, env = "DATA_DIRECTORY", value_name = "DIR")]
-    data_dir: PathBuf,
-    /// Where the WAL is, if etcd runs with --wal-dir
-    #[arg(long, env = "ETCD_WAL_DIR", value_name = "DIR")]
-    wal_dir: Option<PathBuf>,
+    #[command(flatten)]
+    dir: DirFlags,
     /// Also drop the history before this revision, or `latest`; only on a cluster's sole member
     #[arg(long, visible_alias = "rev")]
     revision: Option<Revision>,
@@ -26,6 +20,5 @@ pub struct Args {
 pub fn run(args: &Args, output: &Output) -> Result<Verdict> {
     // For etcd too, 0 means the default.
     let quota = args.quota_backend_bytes.map(|quota| quota.as_u64()).filter(|quota| *quota > 0);
-    let layout = Layout::new(&args.data_dir, args.wal_dir.as_deref());
-    output.print(&compact(&layout, args.revision, quota.unwrap_or(DEFAULT_QUOTA))?)
+    output.print(&compact(&args.dir.layout()?, args.revision, quota.unwrap_or(DEFAULT_QUOTA))?)
 }

@@ -33,7 +33,8 @@ fn every_object_equals_kubectl_get_and_a_deleted_one_can_be_applied_again() {
     let (at_rest, config) = (at_rest.json(), file("encryption.yaml", ENCRYPTION));
     let etcd = Node::new(&fixture.path).start(Minor(3, 5));
     let encryption = format!("--encryption-provider-config={}", config.display());
-    let server = ApiServer::start(&etcd, &[&encryption, "--feature-gates=CBORServingAndStorage=true"]);
+    let server =
+        ApiServer::start(&etcd, &[&encryption, "--feature-gates=CBORServingAndStorage=true,APIServerIdentity=false"]);
     let kubectl = |line: &str| run(server.kubectl().args(line.split(' '))).ok();
 
     let objects = fixture.expected["objects"].as_array().unwrap();

@@ -129,6 +129,7 @@ fn bad_snapshots_and_occupied_destinations_are_refused_with_nothing_left() {
             .exits(3)
             .says(cause);
         assert_eq!(tree(root), before, "{cause}");
+        tool("verify {}", &[&file]).exits(i32::from(cause != "--skip-hash-check"));
     }
 
     std::fs::create_dir_all(occupied.join("lost+found")).unwrap();
@@ -148,4 +149,22 @@ fn bad_snapshots_and_occupied_destinations_are_refused_with_nothing_left() {
             .says(cause);
     }
     assert_eq!(tree(root), before);
+}
+
+#[test]
+fn a_snapshot_is_restored_for_older_and_newer_servers() {
+    let fixture = Fixture::new("v3.5-snapshot");
+    let (root, v3) = (fixture.root.path(), &fixture.expected["v3"]);
+    for minor in [Minor(3, 1), Minor(3, 4), Minor(3, 6), Minor::NEWEST] {
+        let node = Node::new(root.join(minor.to_string()));
+        our_restore(&fixture.path, &node, &format!("--target-version {minor}")).ok();
+        let etcd = node.start(minor);
+        let (revision, keys) = served(&etcd);
+        assert_eq!(revision, v3["revision"].as_i64().unwrap() + 1_000_000_000);
+        assert_eq!(keys.len(), v3["kvs"].as_array().unwrap().len());
+        etcd.etcdctl(&["put", "/after", "restore"]).ok();
+    }
+    let node = Node::new(root.join("unknown"));
+    our_restore(&fixture.path, &node, "--target-version 4.0").exits(3);
+    assert!(!node.data_dir.exists());
 }
