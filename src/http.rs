@@ -18,6 +18,7 @@ use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
 use crate::client::Connection;
 use crate::error::{Error, Result};
+use crate::version::Minor;
 
 const LARGEST_BODY: usize = 16 << 20;
 
@@ -60,10 +61,19 @@ impl Http {
             .map_err(|cause| Error::failed(format!("cannot get {endpoint}{path}: {cause}")))
     }
 
+    /// `None` where it is not served, or not decided yet.
+    pub async fn cluster_version(&self, endpoint: &str) -> Result<Option<Minor>> {
+        let answer = self.json(endpoint, "/version").await?;
+        Ok(answer["etcdcluster"].as_str().and_then(|version| version.parse().ok()))
+    }
+
+    async fn json(&self, endpoint: &str, path: &str) -> Result<serde_json::Value> {
+        Ok(serde_json::from_slice(&self.get(endpoint, path).await?.unwrap_or_default()).unwrap_or_default())
+    }
+
     /// False also where the v2 API is switched off, which hides the keys without deleting them.
     pub async fn shows_v2_keys(&self, endpoint: &str) -> Result<bool> {
-        let root = self.get(endpoint, "/v2/keys/").await?.unwrap_or_default();
-        let root: serde_json::Value = serde_json::from_slice(&root).unwrap_or_default();
+        let root = self.json(endpoint, "/v2/keys/").await?;
         Ok(root["node"]["nodes"].as_array().is_some_and(|nodes| !nodes.is_empty()))
     }
 
@@ -81,6 +91,13 @@ impl Http {
             None => exchange(stream, request).await,
         }
     }
+}
+
+/// The db's quota in the body of `/metrics`. Before 3.6 a member's status leaves it out.
+pub fn quota_in_metrics(metrics: &[u8]) -> Option<u64> {
+    let mut lines = str::from_utf8(metrics).ok()?.lines();
+    let quota: f64 = lines.find_map(|line| line.strip_prefix("etcd_server_quota_backend_bytes "))?.parse().ok()?;
+    (quota > 0.0).then_some(quota as u64)
 }
 
 async fn exchange(

@@ -73,13 +73,16 @@ impl Observer {
         Ok(Self { connection, addresses, http, clients, roster: Mutex::default() })
     }
 
+    pub fn connection_to(&self, member: usize) -> Connection {
+        Connection { endpoints: vec![self.addresses[member].endpoint.clone()], ..self.connection.clone() }
+    }
+
     /// A client that talks to this member only.
     pub async fn client(&self, member: usize) -> Result<Client> {
         if let Some(client) = &self.clients.lock().unwrap()[member] {
             return Ok(client.clone());
         }
-        let endpoint = std::slice::from_ref(&self.addresses[member].endpoint);
-        let client = match self.connection.connect_to(endpoint).await {
+        let client = match self.connection_to(member).connect().await {
             Err(error) if error.message.contains("learner") => self.client_of_learner(member).await?,
             Err(error) if error.message.contains("authentication failed") => {
                 return Err(Error { kind: Kind::Refused, ..error });
@@ -142,17 +145,17 @@ impl Observer {
         Ok(self.ask(member, "read from", read).await?.header().map_or(0, |header| header.revision()))
     }
 
-    pub(super) async fn get(&self, member: usize, path: &str) -> Result<Option<bytes::Bytes>> {
-        self.promptly(member, self.http.get(self.addresses[member].http_endpoint(), path)).await
+    pub(super) async fn quota_in_metrics(&self, member: usize) -> Option<u64> {
+        let metrics = self.promptly(member, self.http.get(self.addresses[member].http_endpoint(), "/metrics")).await;
+        crate::http::quota_in_metrics(&metrics.ok()??)
     }
 
     async fn cluster_version(&self, member: usize) -> Result<Option<Minor>> {
-        let body = self.get(member, "/version").await.and_then(|body| {
-            let name = &self.addresses[member].name;
-            body.ok_or_else(|| Error::failed(format!("{name} does not serve /version; set its `http_endpoint`")))
-        })?;
-        let answer: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
-        Ok(answer["etcdcluster"].as_str().and_then(|version| version.parse().ok()))
+        let address = &self.addresses[member];
+        let version = self.promptly(member, self.http.cluster_version(address.http_endpoint())).await?;
+        let unknown =
+            || format!("{} tells no cluster version; if it serves HTTP elsewhere, set `http_endpoint`", address.name);
+        version.ok_or_else(|| Error::failed(unknown())).map(Some)
     }
 
     pub async fn look(&self) -> Look {

@@ -2,7 +2,6 @@
 
 use std::fmt::{self, Display};
 
-use comfy_table::{Table, presets};
 use futures_util::future::join_all;
 use serde::Serialize;
 
@@ -10,6 +9,7 @@ use super::{Address, Comparison, Look, Observer, compare};
 use crate::client::{Connection, request_failed};
 use crate::cluster::roll::{Binary, health};
 use crate::error::{Error, Result};
+use crate::table::table;
 use crate::text::{number, printable, size};
 use crate::version::Minor;
 
@@ -119,19 +119,11 @@ async fn member_status(observer: &Observer, look: &Look, alarms: &[(u64, String)
         lag: Some(look.seen.committed.saturating_sub(report.applied)),
         db_size: u64::try_from(status.db_size()).ok(),
         quota: match status.db_size_quota() {
-            0 => quota_in_metrics(observer, member).await,
+            0 => observer.quota_in_metrics(member).await,
             quota => u64::try_from(quota).ok(),
         },
         alarms: alarms.iter().filter(|(raiser, _)| Some(*raiser) == id).map(|(_, alarm)| alarm.clone()).collect(),
     }
-}
-
-/// Before 3.6 the status leaves the quota out.
-async fn quota_in_metrics(observer: &Observer, member: usize) -> Option<u64> {
-    let metrics = observer.get(member, "/metrics").await.ok()??;
-    let mut lines = str::from_utf8(&metrics).ok()?.lines();
-    let quota: f64 = lines.find_map(|line| line.strip_prefix("etcd_server_quota_backend_bytes "))?.parse().ok()?;
-    (quota > 0.0).then_some(quota as u64)
 }
 
 impl Display for Status {
@@ -141,15 +133,12 @@ impl Display for Status {
         }
         write!(f, "Cluster {}, version {}", or_dash(self.cluster_id.as_ref()), or_dash(self.cluster_version))?;
         self.downgrade_to.iter().try_for_each(|to| write!(f, ", downgrade to {to} enabled"))?;
-        let mut table = Table::new();
-        table.load_style(presets::NOTHING);
-        table.set_header(["NAME", "ID", "ENDPOINT", "ROLE", "VERSION", "LAG", "DB SIZE", "ALARMS"]);
-        for member in &self.members {
+        let row = |member: &MemberStatus| {
             let db = match (member.db_size, member.quota) {
                 (Some(used), Some(quota)) => format!("{} of {} ({}%)", size(used), size(quota), used * 100 / quota),
                 (used, _) => or_dash(used.map(size)),
             };
-            table.add_row([
+            vec![
                 printable(&member.name),
                 or_dash(member.id.as_ref()),
                 printable(&member.endpoint),
@@ -158,9 +147,10 @@ impl Display for Status {
                 or_dash(member.lag.map(number)),
                 db,
                 member.alarms.join(","),
-            ]);
-        }
-        writeln!(f, "\n{}", table.trim_fmt())?;
+            ]
+        };
+        let headings = ["NAME", "ID", "ENDPOINT", "ROLE", "VERSION", "LAG", "DB SIZE", "ALARMS"];
+        writeln!(f, "\n{}", table(&headings, 5..6, self.members.iter().map(row)))?;
         match &self.comparison {
             Some(comparison) if self.healthy => writeln!(f, "Healthy: {comparison}.")?,
             _ => writeln!(f, "Not healthy:")?,

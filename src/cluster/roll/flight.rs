@@ -64,7 +64,10 @@ impl Flight {
     pub(super) fn next(self, goal: &Goal, seen: &Observation) -> Action {
         let member = self.member;
         let report = seen.members[member].report;
-        let is_back = report.is_some_and(|r| Some(r.version) == self.installed) && seen.has_caught_up(member);
+        // A binary below the cluster version exits as soon as it learns of it.
+        let can_stay =
+            |version: Binary| Some(version) == self.installed && Some(version.minor) >= seen.cluster_version();
+        let is_back = report.is_some_and(|report| can_stay(report.version)) && seen.has_caught_up(member);
         let (to, from) = self.destination(seen);
         let wait_for = |reason| if seen.overdue { Action::GiveUp(reason) } else { Action::Wait(reason) };
         match (self.phase, report) {

@@ -66,9 +66,8 @@ impl Goal {
         self.seats[member].repairable || from.patch >= to.lowest_prior_patch()
     }
 
-    /// Whether the way from `cluster_version` passes the first minor that has `feature`, or the first without it.
-    pub fn crosses(&self, cluster_version: Minor, feature: Feature) -> bool {
-        cluster_version.has(feature) != self.target.minor.has(feature)
+    pub fn ends_v2_data(&self, cluster_version: Minor) -> bool {
+        cluster_version.has(Feature::V2Data) && !self.target.minor.has(Feature::V2Data)
     }
 
     /// Refuses a roll of which any hop is unsafe or impossible, before the first is made.
@@ -86,15 +85,14 @@ impl Goal {
             ))
             .hint(convert));
         }
-        let is_mixed = seen.reports().any(|(_, report)| report.version.minor != start);
-        let fixes_auth = Feature::RaftStateInDb.since();
-        let mix_has_begun = is_mixed && start.next() == Some(fixes_auth);
-        if facts.auth_enabled && self.crosses(start, Feature::RaftStateInDb) && !mix_has_begun {
+        // Once they are mixed, going on ends that as soon as going back does.
+        let is_mixed = seen.reports().any(|(_, report)| !report.version.minor.shares_auth_with(start));
+        if facts.auth_enabled && !start.shares_auth_with(target) && !is_mixed {
             return Err(Error::refused("a cluster with authentication on cannot roll between 3.4 and 3.5")
                 .note("While both run, a password set through 3.5 is stored wrongly by 3.4, and `auth status` crashes it.")
                 .hint(format!("{convert}, or disable authentication for the roll")));
         }
-        if facts.v2_data && target > start && self.crosses(start, Feature::V2Data) {
+        if facts.v2_data && self.ends_v2_data(start) {
             return Err(Error::refused(format!("the cluster holds v2 data, which etcd {target} cannot"))
                 .hint(format!("{convert}, adding --v2-data convert or --v2-data drop")));
         }
