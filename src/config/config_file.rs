@@ -58,7 +58,8 @@ fn entries(text: &str, root: &Node) -> Vec<Entry> {
         };
         for (inner_key, inner_value) in value.pairs() {
             let name = inner_key.text().unwrap_or_default();
-            let name = if is_tls(name) { format!("{prefix}{name}") } else { format!("{section}.{name}") };
+            let is_flag = is_tls(name) && !name.starts_with("peer-");
+            let name = if is_flag { format!("{prefix}{name}") } else { format!("{section}.{name}") };
             found.push(entry(&name, value, inner_key, inner_value));
         }
     }

@@ -125,6 +125,7 @@ pub fn translate(settings: &[Setting], route: &Route) -> Result<Translation<Vec<
     merge_gates(settings, &mut output);
     pass.drop_clashes(&mut output)?;
     pass.keep_defaults(&mut output);
+    pass.drop_repeats(&mut output);
     Ok(Translation { output, changes: pass.changes })
 }
 
@@ -191,7 +192,9 @@ impl Pass<'_> {
         Ok(match (name, value) {
             ("ca-file" | "peer-ca-file", _) if !to.takes(name) => given(&name.replace("ca-", "trusted-ca-"), value),
             ("trusted-ca-file" | "peer-trusted-ca-file", _) => given(&self.authority_flag(name)?, value),
-            ("debug", _) if !to.takes(name) => given("log-level", "debug").filter(|_| !old.is_idle(to)),
+            ("debug", _) if !to.takes(name) => {
+                old.is_on()?.then(|| old.sibling("log-level", "debug")).filter(|_| to.takes("log-level"))
+            }
             ("log-level", "debug") if !to.takes(name) => given("debug", "true"),
             ("log-level", "warn") if !to.takes(name) => given("log-package-levels", "*=WARNING"),
             ("log-level", "error") if !to.takes(name) => given("log-package-levels", "*=ERROR"),
@@ -309,6 +312,20 @@ impl Pass<'_> {
             }
         }
         Ok(())
+    }
+
+    /// An empty line of the same name further down would undo a new setting, and YAML allows a key only once.
+    fn drop_repeats(&mut self, output: &mut [Vec<Setting>]) {
+        let mut made = Vec::new();
+        for (old, new) in self.settings.iter().zip(output.iter_mut()) {
+            new.retain(|new| new.name == old.name || !made.contains(&new.name));
+            made.extend(new.iter().filter(|new| new.name != old.name).map(|new| new.name.clone()));
+        }
+        for new in output {
+            for empty in new.extract_if(.., |new| new.value.is_empty() && made.contains(&new.name)) {
+                self.report(&empty.name, Action::Removed, "it was empty, and now has a value elsewhere");
+            }
+        }
     }
 
     fn keep_defaults(&mut self, output: &mut [Vec<Setting>]) {

@@ -32,6 +32,7 @@ fn settings_take_the_targets_words() {
         ("3.5", "3.4", "--backend-bbolt-freelist-type=map --log-outputs=/log",
             "--experimental-backend-bbolt-freelist-type=map --log-outputs=/log --logger=zap"),
         ("3.3", "3.5", "-debug --log-output stdout -ca-file ca", "--log-level=debug --log-outputs=stdout --enable-v2=true --trusted-ca-file=ca"),
+        ("", "3.5", "--ca-file=ca --trusted-ca-file= --debug --log-package-levels=*=ERROR", "--trusted-ca-file=ca --log-level=debug"),
         ("3.4", "3.3", "--name=a --peer-trusted-ca-file=ca", "--name=a --enable-v2=false --peer-ca-file=ca"),
         ("3.4", "3.3", "--trusted-ca-file=ca --client-cert-auth", "--trusted-ca-file=ca --client-cert-auth"),
         ("3.3", "3.2", "--auto-compaction-retention=90m", "--auto-compaction-retention=2"),
@@ -59,6 +60,7 @@ fn a_translation_that_would_open_access_or_change_the_role_is_refused() {
     {
         assert_eq!(arguments("3.3", to, line).unwrap_err().kind, Kind::Refused, "{line}");
     }
+    assert_eq!(arguments("", "3.7", "--debug=$X").unwrap_err().kind, Kind::Usage);
     assert_eq!(arguments("", "3.3", "--trusted-ca-file=ca").unwrap_err().kind, Kind::Usage);
     assert_eq!(arguments("", "3.7", "--experimental-initial-corrupt-check=$X").unwrap_err().kind, Kind::Usage);
 }
