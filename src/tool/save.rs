@@ -60,10 +60,10 @@ pub async fn live(connection: &Connection, file: &Path, v2: V2Data) -> Result<Sa
     let revision = status.header().map_or(0, |header| header.revision());
     let patience = connection.command_timeout.unwrap_or(Duration::from_secs(30));
     if status.version().parse().is_ok_and(|minor: Minor| minor.has(Feature::V2Data)) {
-        let answer = tokio::time::timeout(patience, Http::new(connection)?.shows_v2_keys(endpoint)).await;
+        let answer = tokio::time::timeout(patience, shows_v2_data(connection, endpoint)).await;
         match answer.unwrap_or_else(|_| Err(Error::failed("the v2 API did not answer"))) {
-            Ok(true) => v2.found("this cluster has v2 keys")?,
-            Ok(false) => {}
+            Ok(true) => v2.found("this cluster has v2 keys or users")?,
+            Ok(false) => tracing::info!("a snapshot holds only v3 data; the server shows no v2 keys"),
             Err(error) => tracing::warn!("v2 keys, if there are any, are not in the snapshot: {}", error.message),
         }
     }
@@ -89,6 +89,14 @@ pub async fn live(connection: &Connection, file: &Path, v2: V2Data) -> Result<Sa
         })
     };
     tokio::task::spawn_blocking(verify).await.expect("verifying does not panic")
+}
+
+/// With v2 authentication on, the keys may be out of sight, but its users are v2 data too.
+async fn shows_v2_data(connection: &Connection, endpoint: &str) -> Result<bool> {
+    let http = Http::new(connection)?;
+    let auth = http.get(endpoint, "/v2/auth/enable").await?.unwrap_or_default();
+    let auth: serde_json::Value = serde_json::from_slice(&auth).unwrap_or_default();
+    Ok(auth["enabled"] == true || http.shows_v2_keys(endpoint).await?)
 }
 
 async fn most_advanced(connection: &Connection) -> Result<(&str, etcd_client::Client, etcd_client::StatusResponse)> {

@@ -15,7 +15,7 @@ pub struct Args {
     /// Another
     b: PathBuf,
     /// Where A's WAL is, if its etcd runs with --wal-dir
-    #[arg(long, visible_alias = "wal-dir-a", value_name = "DIR")]
+    #[arg(long, visible_alias = "wal-dir-a", env = "ETCD_WAL_DIR", value_name = "DIR")]
     wal_dir: Option<PathBuf>,
     /// The same for B
     #[arg(long, value_name = "DIR")]

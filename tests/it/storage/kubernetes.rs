@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use super::tool;
-use crate::support::{ApiServer, Fixture, Minor, Node, eventually, run};
+use crate::support::process::{bin_dir, isolated};
+use crate::support::{ApiServer, Fixture, Minor, Node, block_on, eventually, run};
 
 const ENCRYPTION: &str = "apiVersion: apiserver.config.k8s.io/v1
 kind: EncryptionConfiguration
@@ -118,4 +119,41 @@ fn a_running_api_server_recovers_by_itself_after_a_default_restore() {
     wait_for_cache(&["before"]);
     create("later").ok();
     wait_for_cache(&["before", "later"]);
+}
+
+#[test]
+fn kubectl_reads_any_text_back_from_our_yaml() {
+    #[rustfmt::skip]
+    let pieces = [
+        " ", "  ", "\n", "\n\n", "\t", "a", "é", "word word word word word word word word word word", "#", ":", "-", "---", "...", "'", "\"", "\\",
+        "|", ">", "*", "&", "!", "%", "@", "`", "?", ",", "[", "}", "<<", "=", "~", "null", "y", "No", "on", "0", "1", "_", ".", "+", "0x", "0o",
+        "0b", "e3", ".inf", "2001-01-01", "\u{a0}", "\u{feff}", "\u{fffe}",
+    ];
+    let mut random = fastrand::Rng::with_seed(7);
+    let mut text = || (0..random.usize(0..6)).map(|_| pieces[random.usize(..pieces.len())]).collect::<String>();
+    // Many small objects, since one that needs escapes is printed as JSON throughout.
+    let objects: Vec<_> = (0..500)
+        .map(|n| {
+            let metadata = json!({"name": format!("n{n:03}")});
+            json!({"apiVersion": "example.com/v1", "kind": "X", "metadata": metadata, "spec": {text(): text(), "list": [text(), text(), 0.1 + 0.2]}})
+        })
+        .collect();
+    let dir = tempfile::tempdir().unwrap();
+    let (data, file) = (dir.path().join("data"), dir.path().join("objects.yaml"));
+    let etcd = Node::new(&data).with(&["--unsafe-no-fsync"]).start(Minor::NEWEST);
+    block_on(async {
+        let mut client = etcd.client().await;
+        for (n, object) in objects.iter().enumerate() {
+            client.put(format!("/{n:03}"), object.to_string(), None).await.unwrap();
+        }
+    });
+    etcd.stop();
+    for format in ["text", "yaml"] {
+        std::fs::write(&file, tool(&format!("get {{}} --prefix -o {format}"), &[&data]).ok().stdout).unwrap();
+        let mut kubectl = isolated(bin_dir().join("kubectl"));
+        let read = run(kubectl.args(["label", "--local", "a=b", "-o", "json", "-f"]).arg(&file)).ok().stdout;
+        let read: Vec<Value> = serde_json::Deserializer::from_str(&read).into_iter().map(Result::unwrap).collect();
+        assert_eq!(read.len(), objects.len());
+        read.iter().zip(&objects).for_each(|(read, written)| assert_eq!(read["spec"], written["spec"], "{format}"));
+    }
 }

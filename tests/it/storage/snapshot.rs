@@ -105,6 +105,12 @@ fn a_snapshot_does_not_pass_for_a_backup_of_v2_data() {
     tool(&live, &[&file]).exits(3).says("v2 keys");
     assert_eq!(fixture.root.path().read_dir().unwrap().count(), 1);
     tool(&format!("{live} --without-v2-data"), &[&file]).ok().says("does not hold");
+
+    let dir = tempfile::tempdir().unwrap();
+    let guarded = Node::new(dir.path()).start(Minor(3, 3));
+    guarded.http("/v2/auth/users/root", &["-fXPUT", "-d", r#"{"user":"root","password":"pw"}"#]).ok();
+    guarded.http("/v2/auth/enable", &["-fXPUT"]).ok();
+    tool(&format!("snapshot save {{}} --endpoints {}", guarded.url()), &[&file]).exits(3).says("users");
 }
 
 #[test]
