@@ -10,7 +10,7 @@ use super::label::{Label, MARKER, is_encrypted};
 use super::plaintext;
 use crate::error::{Error, Result};
 use crate::kubernetes::resource::{DataPrefix, Resource};
-use crate::plugin::provider::{Catalog, Fault, Freshness, Provider};
+use crate::plugin::provider::{Catalog, Fault, Freshness, Opened, Provider};
 use crate::text::printable;
 
 /// An etcd key and its value.
@@ -215,7 +215,9 @@ impl Keyring {
                 let batch: Vec<_> = members.iter().map(|n| values[*n]).collect();
                 for (n, opened) in members.into_iter().zip(self.open_with(slot, &batch)?) {
                     readings[n] = opened
-                        .map(|(plaintext, freshness)| self.reading(values[n].0, plaintext.into(), slot, freshness))
+                        .map(|Opened { plaintext, freshness, .. }| {
+                            self.reading(values[n].0, plaintext.into(), slot, freshness)
+                        })
                         .map_err(|fault| Problem::Rejected(slot, fault));
                 }
             }
@@ -224,14 +226,14 @@ impl Keyring {
     }
 
     /// Every value must start with the slot's prefix.
-    fn open_with(&self, slot: SlotId, values: &[Pair]) -> Result<Vec<Result<(Vec<u8>, Freshness), Fault>>> {
+    fn open_with(&self, slot: SlotId, values: &[Pair]) -> Result<Vec<Result<Opened, Fault>>> {
         let Slot { provider, prefix, .. } = &self.slots()[slot];
         let bodies: Vec<_> = values.iter().map(|(key, stored)| (*key, &stored[prefix.len()..])).collect();
         let answers = provider.as_ref().expect("not identity").open(&bodies)?.into_iter().map(|opened| {
             // A wrong AES-CBC key passes the padding check once in 256 values.
             let opened = opened?;
             let trusted = opened.authenticated || plaintext::is_object(&opened.plaintext);
-            if trusted { Ok((opened.plaintext, opened.freshness)) } else { Err(Fault::WrongKey) }
+            if trusted { Ok(opened) } else { Err(Fault::WrongKey) }
         });
         Ok(answers.collect())
     }
@@ -257,7 +259,7 @@ impl Keyring {
         }
         let again: Vec<_> = plain.iter().zip(&sealed).map(|((key, _), value)| (*key, value.as_slice())).collect();
         for ((key, plaintext), opened) in plain.iter().zip(self.open_with(slot, &again)?) {
-            if !opened.is_ok_and(|(opened, _)| opened == *plaintext) {
+            if !opened.is_ok_and(|opened| opened.plaintext == *plaintext) {
                 let error = Error::failed(format!("{} does not read back after sealing with {name}", printable(key)));
                 return Err(if plaintext::is_object(plaintext) {
                     error.hint("check the provider and its KMS, then run the same command again")

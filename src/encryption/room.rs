@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::client::Connection;
 use crate::error::{Error, Result};
-use crate::http::Http;
+use crate::http::{Http, quota_in_metrics};
 use crate::online::Entry;
 use crate::text::size;
 
@@ -46,10 +46,4 @@ async fn usage(connection: &Connection, endpoint: &String) -> Option<(u64, u64)>
         None => quota_in_metrics(&Http::new(connection).ok()?.get(endpoint, "/metrics").await.ok()??)?,
     };
     Some((known(status.raft_used_db_size()).or(known(status.db_size()))?, quota))
-}
-
-fn quota_in_metrics(metrics: &[u8]) -> Option<u64> {
-    let mut lines = str::from_utf8(metrics).ok()?.lines();
-    let quota: f64 = lines.find_map(|line| line.strip_prefix("etcd_server_quota_backend_bytes "))?.parse().ok()?;
-    (quota > 0.0).then_some(quota as u64)
 }

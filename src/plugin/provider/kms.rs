@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::error::Error as _;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Mutex, mpsc};
 use std::time::Duration;
 
@@ -95,14 +97,19 @@ pub struct Session {
     pub wrapped: Wrapped,
 }
 
+/// Set by the first caller to ask for that key. `None` where the KMS declined.
+type Unwrapping = Arc<OnceCell<Option<Secret>>>;
+
 pub struct Kms {
     name: String,
     address: Address,
     channel: OnceCell<Channel>,
     session: OnceCell<Result<Arc<Session>>>,
     permits: Semaphore,
-    /// By the SHA-256 of the wrapped key, which can be 33 kB. `None` where the KMS declined.
-    unwrapped: Mutex<HashMap<[u8; 32], Arc<OnceCell<Option<Secret>>>>>,
+    /// How many permits may yet be withdrawn, leaving one.
+    spare_permits: AtomicUsize,
+    /// By the SHA-256 of the wrapped key, which can be 33 kB.
+    unwrapped: Mutex<HashMap<[u8; 32], Unwrapping>>,
     last_refusal: Mutex<Option<String>>,
 }
 
@@ -115,6 +122,7 @@ impl Kms {
             channel: OnceCell::new(),
             session: OnceCell::new(),
             permits: Semaphore::new(CONCURRENT_CALLS),
+            spare_permits: AtomicUsize::new(CONCURRENT_CALLS - 1),
             unwrapped: Mutex::default(),
             last_refusal: Mutex::default(),
         })
@@ -260,7 +268,7 @@ impl Kms {
     }
 
     async fn call<T: Message + Default + 'static>(&self, method: &str, request: Request) -> Result<T, Status> {
-        let _permit = self.permits.acquire().await.expect("never closed");
+        let permit = self.permits.acquire().await.expect("never closed");
         let package = if self.address.api == Api::V1 { V1 } else { "v2" };
         let path = PathAndQuery::try_from(format!("/{package}.KeyManagementService/{method}")).expect("a valid path");
         let mut client = tonic::client::Grpc::new(self.channel.get_or_init(|| self.connect()).await.clone());
@@ -270,7 +278,15 @@ impl Kms {
         };
         let timeout = self.address.timeout;
         let late = |_| Status::deadline_exceeded(format!("no answer within {}", humantime::format_duration(timeout)));
-        tokio::time::timeout(timeout, call).await.map_err(late)?.map(tonic::Response::into_inner)
+        let answer = tokio::time::timeout(timeout, call).await.map_err(late).flatten();
+        // A KMS that serves one call at a time, as an HSM may, would otherwise time out on its own queue for ever.
+        let overloaded = |status: &Status| matches!(status.code(), Code::DeadlineExceeded | Code::ResourceExhausted);
+        if answer.as_ref().is_err_and(overloaded)
+            && self.spare_permits.fetch_update(Relaxed, Relaxed, |spare| spare.checked_sub(1)).is_ok()
+        {
+            permit.forget();
+        }
+        answer.map(tonic::Response::into_inner)
     }
 
     async fn connect(&self) -> Channel {

@@ -66,6 +66,8 @@ pub struct State {
     pub hiccups: usize,
     /// Encrypt wraps another key than the one it was given, once this many have been wrapped.
     pub garbles_after: Option<usize>,
+    /// A call fails if it finds this many in flight.
+    pub capacity: Option<usize>,
     pub in_flight: usize,
     pub most_in_flight: usize,
 }
@@ -184,6 +186,9 @@ async fn unary<Call: Message + Default + 'static, Reply: Message + 'static>(
         async move {
             let delay = {
                 let mut kms = state.lock().unwrap();
+                if kms.capacity == Some(kms.in_flight) {
+                    return Err(Status::resource_exhausted("busy"));
+                }
                 kms.in_flight += 1;
                 kms.most_in_flight = kms.most_in_flight.max(kms.in_flight);
                 kms.delay

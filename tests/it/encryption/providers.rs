@@ -182,3 +182,11 @@ fn waiting_for_the_kms_does_not_count_against_a_plugins_time() {
     kms.state().delay = etcd_migrate::plugin::Limits::default().time / 3 + Duration::from_millis(100);
     assert_eq!(label(&seal(&keyring, 1)[0]), "kms-v2:testv2");
 }
+
+#[test]
+fn a_kms_that_takes_few_calls_at_a_time_is_sent_fewer() {
+    let kms = TestKms::start();
+    kms.state().capacity = Some(2);
+    kms.state().delay = Duration::from_millis(10);
+    assert_eq!(seal(&keyring(&[kms.provider("v1")]), 150).len(), 150);
+}
