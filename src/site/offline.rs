@@ -12,6 +12,7 @@ use super::task::{Stored, Task};
 use super::{Direction, Due, Report, Steps};
 use crate::error::{Error, Result};
 use crate::format::record::{KeyValue, Lease, Rev};
+use crate::format::v2;
 use crate::member::{Batch, Changes, History, Member, Row};
 use crate::online::{Edit, Fate};
 
@@ -20,6 +21,20 @@ const MEMORY_BYTES: usize = 64 << 20;
 
 impl Ledger {
     pub fn read(member: &Member) -> Result<Self> {
+        if holds_etcd2(member) { Self::read_v2(member) } else { Self::read_v3(member) }
+    }
+
+    /// A conversion to etcd2 takes the records along, and their steps stay applied.
+    fn read_v2(member: &Member) -> Result<Self> {
+        let mut ledger = Self::default();
+        let folder = member.v2.root.get(&[vec![v2::KEYS], v2::elements(ledger::PREFIX.as_bytes())].concat());
+        for (name, node) in folder.and_then(v2::Node::children).into_iter().flatten() {
+            ledger.add(&[ledger::PREFIX.as_bytes(), name].concat(), node.value().unwrap_or_default())?;
+        }
+        Ok(ledger)
+    }
+
+    fn read_v3(member: &Member) -> Result<Self> {
         let records = |batch: Cow<'_, Batch>| {
             let rows = batch.rows().filter(|row| row.kv.key.starts_with(ledger::PREFIX.as_bytes()));
             let owned = |row: Row| {
@@ -129,7 +144,7 @@ impl<'a> Runner<'a> {
     }
 
     fn attempt(&mut self, task: &Task) -> Result<Report> {
-        if self.member.stores_in_use() == (true, false) {
+        if holds_etcd2(self.member) {
             return Err(needs_etcd3());
         }
         let name = &task.step.name;
@@ -194,6 +209,10 @@ impl<'a> Runner<'a> {
         }
         Ok(report)
     }
+}
+
+fn holds_etcd2(member: &Member) -> bool {
+    member.stores_in_use() == (true, false)
 }
 
 pub fn needs_etcd3() -> Error {

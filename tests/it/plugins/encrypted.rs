@@ -49,7 +49,7 @@ fn steps_see_plaintext_and_a_real_api_server_reads_what_they_sealed() {
     refused(&on_secrets("append"), &[], 3, "would alter its ciphertext");
     refused(paths, &[], 3, "pass --encryption-config");
     refused(MOVE, &["--encryption-config", &config(&site, &["identity", "aesgcm:o"])], 3, "would leave a plain value");
-    let rotated = config(&site, &["aesgcm:n", "aesgcm:o"]);
+    let rotated = config(&site, &["aesgcm:r", "aesgcm:o"]);
     let flags = ["--encryption-config", &rotated];
     refused(&MOVE.replace("/registry/secrets/kube-public/", "/parked/"), &flags, 3, "a plain value at /parked/a");
     refused(&on_secrets("quote"), &flags, 1, "hidden, because the plugin has seen decrypted values");
@@ -59,7 +59,7 @@ fn steps_see_plaintext_and_a_real_api_server_reads_what_they_sealed() {
     run(migrate().args(["plugin", "test", "--steps", &site.file()]).args(flags).arg("--data-dir").arg(site.dir())).ok();
     site.steps(&[MOVE]);
     let etcd = site.node.start(V3_5);
-    site.online(&["apply", flags[0], flags[1]]).exits(3).says("nothing shows that the API servers can read aesgcm:n");
+    site.online(&["apply", flags[0], flags[1]]).exits(3).says("nothing shows that the API servers can read aesgcm:r");
     etcd.stop();
 
     site.steps(&[paths, &on_secrets("look")]);
@@ -69,7 +69,7 @@ fn steps_see_plaintext_and_a_real_api_server_reads_what_they_sealed() {
     site.steps(&[MOVE]).online(&["apply", flags[0], flags[1]]).ok();
     let stored = values(&etcd);
     for key in ["/registry/secrets/kube-public/a", "/registry/configmaps/kube-system/kubelet-config"] {
-        assert!(stored[key].starts_with("k8s:enc:aesgcm:v1:n:"), "{key}");
+        assert!(stored[key].starts_with("k8s:enc:aesgcm:v1:r:"), "{key}");
     }
     assert_eq!(entries(&etcd)["/registry/secrets/kube-system/b"].value(), untouched);
 

@@ -179,6 +179,25 @@ fn steps_follow_the_conversion_to_etcd3_and_precede_the_one_back() {
 }
 
 #[test]
+fn an_applied_step_stays_applied_through_etcd2_storage() {
+    let site = Site::holding(&[("/app/a", "1")]);
+    let flags = |storage| ["--target-storage".into(), storage, "--steps".into(), site.file()];
+    let convert = |storage: &str| {
+        run(migrate().args(["--target-version=3.5", "--data-dir"]).arg(site.dir()).args(flags(storage.into())))
+    };
+    site.steps(&[&unruly("append")]).offline(&["apply"]).ok();
+    convert("etcd2").ok();
+    convert("etcd2").ok();
+    site.steps(&[&unruly("append"), RENAME]);
+    assert_eq!(states(&site.offline(&["status", "-o", "json"]).ok()), ["applied", "pending"]);
+    for refused in [convert("etcd2"), site.offline(&["apply"])] {
+        refused.exits(3).says("steps run on etcd3 data");
+    }
+    convert("etcd3").ok();
+    assert_eq!(site.served(V3_5), map(&[("/new/a", "1+")]));
+}
+
+#[test]
 fn a_real_api_server_reads_the_moved_kubelet_paths_and_a_rollback_restores_them() {
     const CONFIG: &str = "kind: KubeletConfiguration\nstaticPodPath: /etc/kubernetes/manifests\n\
         authentication:\n  x509:\n    clientCAFile: \"/etc/kubernetes/pki/ca.crt\"\nresolvConf: /etc/kubernetes-dns/r\n";
