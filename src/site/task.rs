@@ -292,6 +292,30 @@ impl<'a> Task<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::site::Code;
+
+    /// The SDK cannot give these answers, but a plugin in another language can.
+    #[test]
+    fn a_malformed_answer_is_an_error() {
+        let step = Step::new("a".into(), String::new(), Code::AttachLease, serde_json::json!({"prefix": "/a"}));
+        let steps = Steps { steps: vec![step], ..Steps::default() };
+        let task = steps.task("a", Direction::Up).unwrap();
+        let value = vec![0; 1 << 20];
+        let batch =
+            [Stored { key: b"/a/large", value: &value, lease: 0 }, Stored { key: b"/a/1", value: b"", lease: 0 }];
+        let copy = |key: &str| Action::Add(NewKey { key: key.into(), value: None });
+        for (entry, actions, says) in [
+            (2, vec![Action::Delete], "entry 2 of a batch of 2"),
+            (1, vec![Action::Delete, Action::Replace(Vec::new())], "one key twice"),
+            (1, vec![copy("")], "undeclared write"),
+            (1, vec![copy("/a/2"); MAX_ADDS + 1], "more than 100 keys"),
+            (0, vec![copy("/a/2"); 33], "limit of 32.0 MiB"),
+        ] {
+            let changes = actions.into_iter().map(|action| Change { entry, action }).collect();
+            let message = task.drafts(&batch, changes).err().unwrap().message;
+            assert!(message.contains(says), "{message}");
+        }
+    }
 
     #[test]
     fn prefixes_cover_their_keys_but_never_the_ledger() {

@@ -37,9 +37,8 @@ async fn cluster_version(connection: &Connection) -> Result<Option<Minor>> {
     let http = Http::new(connection)?;
     let patience = connection.command_timeout.unwrap_or(Duration::from_secs(30));
     for endpoint in &connection.endpoints {
-        if let Ok(Ok(Some(body))) = tokio::time::timeout(patience, http.get(endpoint, "/version")).await {
-            let answer: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
-            return Ok(answer["etcdcluster"].as_str().and_then(|version| version.parse().ok()));
+        if let Ok(Ok(version)) = tokio::time::timeout(patience, http.cluster_version(endpoint)).await {
+            return Ok(version);
         }
     }
     Ok(None)

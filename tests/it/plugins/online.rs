@@ -53,6 +53,48 @@ fn steps_are_applied_once_and_reverted_on_old_and_new_servers() {
 }
 
 #[test]
+fn online_and_offline_agree_on_random_data() {
+    let seed = std::env::var("SEED").map_or(4, |seed| seed.parse().unwrap());
+    let results = [false, true].map(|online| {
+        let (site, mut etcd) = running(V3_5, 0);
+        let mut random = fastrand::Rng::with_seed(seed);
+        let key = |random: &mut fastrand::Rng| {
+            let prefix = random.choice(["/app/", "/app/d", "/apple", "/"]).unwrap();
+            [prefix.as_bytes(), &[random.u8(..), random.choice([0, b'a', 0xff]).unwrap()]].concat()
+        };
+        block_on(async {
+            let mut client = etcd.client().await;
+            client.lease_grant(3600, Some(etcd_client::LeaseGrantOptions::new().with_id(7))).await.unwrap();
+            for _ in 0..1500 {
+                let lease = etcd_client::PutOptions::new().with_lease(random.choice([0, 0, 7]).unwrap());
+                let value = vec![random.u8(..); random.choice([0, 1, 100, 8000]).unwrap()];
+                match random.u8(..4) {
+                    0 => drop(client.delete(key(&mut random), None).await.unwrap()),
+                    _ => drop(client.put(key(&mut random), value, Some(lease)).await.unwrap()),
+                }
+            }
+        });
+        let purge = "{name: purge, plugin: drop-prefix, config: {prefix: /app/d}}";
+        site.steps(&[purge, &unruly("copy"), &unruly("append"), RENAME]);
+        let reports = if online {
+            site.online(&["apply", "-o", "json"])
+        } else {
+            etcd.stop();
+            let applied = site.offline(&["apply", "-o", "json"]);
+            etcd = site.node.start(V3_5);
+            applied
+        };
+        let all = Some(GetOptions::new().with_all_keys());
+        let served = block_on(async { etcd.client().await.get("", all).await.unwrap() }).take_kvs().into_iter();
+        let served = served.filter(|kv| !kv.key().starts_with(LEDGER.as_bytes()));
+        (reports.ok().json(), served.map(|kv| (kv.version(), kv.lease(), kv.into_key_value())).collect::<Vec<_>>())
+    });
+    assert_eq!(results[0].0, results[1].0, "SEED={seed}");
+    assert!(results[0].0["steps"][3]["added"]["count"].as_u64().unwrap() > 256);
+    assert!(results[0].1 == results[1].1, "SEED={seed}");
+}
+
+#[test]
 fn a_versions_steps_wait_until_the_whole_cluster_has_reached_it() {
     let mut site = Site::new();
     let nodes = Node::cluster(site.folder.path(), 2, None);
