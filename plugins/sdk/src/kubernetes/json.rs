@@ -28,8 +28,11 @@ fn parse<'a, T: serde::Deserialize<'a>>(text: &'a str) -> Result<Option<T>> {
     serde_json::from_str(text).map_err(|_| "the JSON is malformed, or a field on the path has another type".into())
 }
 
+/// A name, which is empty in an array, and the text of its value.
+type Child<'a> = (String, &'a str);
+
 /// The members of an object or the items of an array, in their order, and the position of the one that `level` names.
-fn children<'a>(text: &'a str, level: Level) -> Result<(Vec<(String, &'a str)>, Option<usize>)> {
+fn children<'a>(text: &'a str, level: Level) -> Result<(Vec<Child<'a>>, Option<usize>)> {
     match level {
         Level::Member(name) | Level::MapKey(name) => {
             let members = parse::<BTreeMap<String, &RawValue>>(text)?.unwrap_or_default();
