@@ -102,8 +102,8 @@ impl DataDir {
         let owners = Owners::of(layout)?;
         let mut dir = Self { layout: layout.clone(), disk, owners, locks, fenced_at: None, resumed };
         if !Self::is_settled(layout)? {
-            tracing::info!("{} what an interrupted run left", if resumed { "finishing" } else { "clearing" });
             if resumed {
+                tracing::info!("finishing the swap that an interrupted run began");
                 // The new WAL is about to take the place of the locked one, if it has not already.
                 dir.locks.extend(lock::wal(&swap::tree(layout, STAGING)).unwrap_or_default());
             }

@@ -127,10 +127,11 @@ impl Start {
         // From 3.6 the db holds all that a `.snap` file does.
         let self_sufficient = db.membership.version.is_some_and(|version| !version.has(Feature::V2Data));
         let from = if self_sufficient { db.consistent_index } else { 0 };
-        let log = read_log(layout, from, &db)?;
+        let mut log = read_log(layout, 0, &db)?;
         let committed = log.snapshots.iter().rfind(|mark| self_sufficient && mark.index <= log.state.commit);
         let at_db = SnapshotMark { index: from, term: db.term.filter(|_| from > 0).unwrap_or(0), conf_state: None };
         let snapshot = committed.cloned().unwrap_or(at_db);
+        log.entries.retain(|entry| entry.index > snapshot.index);
         let db = if db.consistent_index < snapshot.index { db_for(layout, snapshot.index, Ok(Some(db)))? } else { db };
         if let Some(mark) = log.snapshots.iter().rfind(|mark| mark.index > snapshot.index.max(log.last_index()))
             && mark.index <= log.state.commit

@@ -51,6 +51,11 @@ pub fn undo(layout: &Layout, discard_writes: bool, disk: Disk) -> Result<Undone>
         return Err(Error::refused("the directory now holds another member than the one that was migrated")
             .hint(format!("`migrate clean {}` deletes the original", layout.flags())));
     }
+    if !kept.sole && kept.last_index > original.raft.last().1 {
+        return Err(Error::refused("this member was converted together with its whole cluster")
+            .note("A peer that stayed converted would outvote the old logs, and erase what they had taken since.")
+            .hint(format!("`migrate cluster convert --target-version {}` takes them all back", kept.version)));
+    }
     if moved_on && !(kept.sole && present.origin.sole) {
         return Err(Error::refused("this is one member of several, and it has run since the migration")
             .note(format!(
