@@ -13,6 +13,7 @@ mod residue;
 mod room;
 mod status;
 mod survey;
+mod watch;
 
 use std::path::PathBuf;
 

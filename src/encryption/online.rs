@@ -1,16 +1,15 @@
 //! The audit and the rewrite of a running cluster.
 
 use std::num::NonZeroU32;
-use std::time::Duration;
 
-use etcd_client::{Client, WatchOptions};
 use tokio::task::block_in_place;
 
 use super::census::{Census, Version};
 use super::keyring::{Keyring, Pair};
 use super::survey::Survey;
+use super::watch::Past;
 use super::{Rewritten, Status, no_objects, room};
-use crate::client::{Connection, request_failed};
+use crate::client::Connection;
 use crate::error::{Error, Kind, Result};
 use crate::kubernetes::resource::DataPrefix;
 use crate::online::{Edit, Entry, Range, Rewriter, Store};
@@ -20,7 +19,6 @@ use crate::text::{count, printable};
 /// Each rewritten value is an event for every watcher of its resource.
 pub const DEFAULT_RATE: u32 = 10_000;
 const MAX_PASSES: usize = 3;
-const WATCH_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Options {
@@ -40,57 +38,22 @@ impl Default for Options {
 
 pub async fn status(connection: &Connection, prefix: &DataPrefix, keyring: Option<&Keyring>) -> Result<Status> {
     let store = Store::connect(connection).await?;
-    let count = |versions: &[Version]| block_in_place(|| Census::of(versions, prefix, keyring));
+    let mut past = Past::new(connection.connect().await?).await?;
     let mut census = Census::default();
     each_page(&store, Range::prefix(""), |page| {
+        page.iter().for_each(|entry| past.weigh(entry));
         let live =
             page.iter().map(|it| Version { key: &it.key, value: &it.value, revision: it.mod_revision, live: true });
         census.merge(Census::of(&live.collect::<Vec<_>>(), prefix, keyring)?);
         Ok(())
     })
     .await?;
-    let (_, revision) = store.get(prefix.as_str().as_bytes()).await?;
-    census.merge(history(&connection.connect().await?, revision, count).await?);
-    Status::new(census, prefix, keyring)
-}
-
-/// Each value in history is the previous value of exactly one event since the last compaction.
-///
-/// The watch covers all keys, because only then is there an event at `revision` to show that it has caught up.
-async fn history(client: &Client, revision: i64, count: impl Fn(&[Version]) -> Result<Census>) -> Result<Census> {
-    let failed = |cause| request_failed("read the history", &cause);
-    let broken = |why: &str| Error::failed(format!("cannot read the history: {}", printable(why)));
-    // Revision 1 is the empty store.
-    let mut from = 2;
-    'afresh: while from <= revision {
-        let options = WatchOptions::new().with_all_keys().with_start_revision(from).with_prev_key();
-        let mut watcher = client.watch_client().max_decoding_message_size(i32::MAX as usize);
-        let mut stream = watcher.watch("", Some(options)).await.map_err(failed)?;
-        let mut census = Census::default();
-        loop {
-            let reply = tokio::time::timeout(WATCH_PATIENCE, stream.message()).await;
-            let reply = reply.map_err(|_| broken("etcd stopped sending it"))?.map_err(failed)?;
-            let reply = reply.ok_or_else(|| broken("etcd closed the watch"))?;
-            if reply.compact_revision() > 0 {
-                from = reply.compact_revision() + 1;
-                continue 'afresh;
-            } else if reply.canceled() {
-                return Err(broken(reply.cancel_reason()));
-            }
-            let superseded = reply.events().iter().filter_map(|event| event.prev_kv());
-            let versions = superseded.map(|kv| Version {
-                key: kv.key(),
-                value: kv.value(),
-                revision: kv.mod_revision(),
-                live: false,
-            });
-            census.merge(count(&versions.collect::<Vec<_>>())?);
-            if reply.events().last().and_then(|event| event.kv()).is_some_and(|kv| kv.mod_revision() >= revision) {
-                return Ok(census);
-            }
-        }
+    if past.is_too_large() {
+        return Ok(Status::new(census, prefix, keyring)?.without_history());
     }
-    Ok(Census::default())
+    let (_, revision) = store.get(prefix.as_str().as_bytes()).await?;
+    census.merge(past.census(revision, |versions| block_in_place(|| Census::of(versions, prefix, keyring))).await?);
+    Status::new(census, prefix, keyring)
 }
 
 /// Puts every live value under the first provider. Success means that a scan begun after the last write found no other.

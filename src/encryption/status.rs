@@ -11,7 +11,7 @@ use super::residue::Residue;
 use crate::error::Result;
 use crate::kubernetes::resource::DataPrefix;
 use crate::table::table;
-use crate::text::{count, number};
+use crate::text::{count, number, size};
 
 #[derive(Serialize)]
 pub struct Row {
@@ -35,6 +35,8 @@ pub struct Findings {
 #[derive(Serialize)]
 pub struct Status {
     pub values: Vec<Row>,
+    /// If false, every count of history is zero for not having been taken.
+    pub history_read: bool,
     #[serde(flatten)]
     pub findings: Option<Findings>,
     /// Plain values of secrets, and of the resources that are meant to be encrypted.
@@ -71,7 +73,19 @@ impl Status {
         }
         let warnings = writes.iter().filter_map(|(name, writes)| super::worn_key(name, *writes));
         let warnings = warnings.chain(keyring.and_then(super::secrets_uncovered)).collect();
-        Ok(Self { values, findings, plaintext, residue: None, warnings })
+        Ok(Self { values, history_read: true, findings, plaintext, residue: None, warnings })
+    }
+
+    /// With history unknown, no key is known to be spare.
+    pub(super) fn without_history(mut self) -> Self {
+        self.history_read = false;
+        self.findings.iter_mut().for_each(|findings| findings.retirable.clear());
+        self.warnings.push(format!(
+            "history was not read, since etcd would have to hold more than {} of it in memory; \
+             try again after the next compaction, or use --data-dir or --snapshot",
+            size(super::watch::MAX_BYTES)
+        ));
+        self
     }
 
     pub fn has_unreadable(&self) -> bool {
@@ -115,6 +129,9 @@ impl Display for Status {
         }
         self.warnings.iter().try_for_each(|warning| writeln!(f, "warning: {warning}"))?;
         match &self.findings {
+            Some(findings) if findings.unreadable.is_empty() => {
+                writeln!(f, "{findings}Every {}value can be read.", if self.history_read { "" } else { "live " })
+            }
             Some(findings) => findings.fmt(f),
             None => writeln!(f, "No value was decrypted: pass --encryption-config to check the keys."),
         }
@@ -130,7 +147,7 @@ impl Display for Findings {
         let retirable = if self.retirable.is_empty() { "none".to_owned() } else { self.retirable.join(", ") };
         writeln!(f, "Keys that can be retired: {retirable}")?;
         if self.unreadable.is_empty() {
-            return writeln!(f, "Every value can be read.");
+            return Ok(());
         }
         writeln!(f, "{} cannot be read:", count(self.unreadable.len(), "value"))?;
         for alike in self.unreadable.chunk_by(|a, b| (&a.needs, &a.reason) == (&b.needs, &b.reason)) {

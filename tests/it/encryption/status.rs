@@ -95,3 +95,18 @@ fn a_key_is_retirable_only_when_no_value_needs_it_and_online_agrees_with_offline
     put(&etcd, "/registry/secrets/default/plain", "{}");
     encryption("status", etcd.url(), Some(&only_b), &[]).exits(1).says("needs identity");
 }
+
+#[test]
+fn a_history_that_would_strain_etcd_is_left_unread_and_retires_no_key() {
+    let (root, etcd) = fresh_etcd();
+    let config = config(root.path(), &[keyed("aesgcm", "a", 1), keyed("aesgcm", "spare", 2)]);
+    put_secrets(&etcd, 1, Some(&config));
+    (0..140).for_each(|n| put(&etcd, &format!("/large/{n}"), vec![1; 1 << 20]));
+    let findings = || {
+        let found = status(etcd.url(), Some(&config)).ok().json();
+        json!([found["history_read"], found["retirable"]])
+    };
+    assert_eq!(findings(), json!([false, []]));
+    compact(&etcd);
+    assert_eq!(findings(), json!([true, ["aesgcm:spare"]]));
+}
