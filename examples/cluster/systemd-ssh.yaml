@@ -1,5 +1,7 @@
-# etcd.service on three hosts. Each has migrate, and etcd-X.Y.Z in /opt/etcd/bin. The unit runs /opt/etcd/bin/etcd,
-# a symlink, with EnvironmentFile=/etc/etcd.env.
+# etcd.service on three hosts. Each has migrate, and each release's binary as /opt/etcd/X.Y.Z/etcd.
+# /opt/etcd/current is a symlink to one of those folders, such as "3.5.37", and the unit has:
+#   EnvironmentFile=/opt/etcd/current/etcd.env
+#   ExecStart=/opt/etcd/current/etcd
 driver: commands
 versions: [3.5.37, 3.6.18, 3.7.5]
 cacert: pki/ca.crt
@@ -12,20 +14,23 @@ members:
 commands:
   check:
     - ssh
-    - "root@{host}"
-    - >-
-      /opt/etcd/bin/etcd-{version} --version | grep -qxF 'etcd Version: {version}' &&
-      migrate config translate /etc/etcd.env --from-version {from} --target-version {version} > /dev/null
+    - root@{host}
+    - |
+      set -e; cd /opt/etcd
+      {version}/etcd --version | grep -xF 'etcd Version: {version}'
+      migrate config translate current/etcd.env --from-version {from} --target-version {version} > /dev/null
   stop: [ssh, "root@{host}", systemctl stop etcd]
   repair: [ssh, "root@{host}", "DO_NOT_MOVE_BINARIES=true migrate --data-dir {data_dir:shell} --target-version {version}"]
-  # Each version keeps its own environment file, so that going back restores the old one exactly.
   switch:
     - ssh
-    - "root@{host}"
-    - >-
-      set -e; cd /etc; now=$(readlink /opt/etcd/bin/etcd); now=${now##*etcd-};
-      [ -e etcd.env.$now ] || cp -p etcd.env etcd.env.$now;
-      if [ -e etcd.env.{version} ]; then cp -p etcd.env.{version} etcd.env;
-      else migrate config translate etcd.env --from-version $now --target-version {version} --in-place; fi;
-      ln -sfn etcd-{version} /opt/etcd/bin/etcd
+    - root@{host}
+    - |
+      set -e; umask 077; cd /opt/etcd; now=$(readlink current)
+      [ "$now" != {version} ] || exit 0
+      translate() { migrate config translate "$1/etcd.env" --from-version "$1" --target-version "$2"; }
+      # On the way back, the old file stays if the present one is merely its translation.
+      if ! translate {version} "$now" 2> /dev/null | cmp -s - current/etcd.env; then
+        translate "$now" {version} > {version}/etcd.env
+      fi
+      ln -sfn {version} current
   start: [ssh, "root@{host}", systemctl start --no-block etcd]

@@ -22,6 +22,8 @@ use crate::version::Minor;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// Of a request that fails although the cluster looks healthy.
+const RETRIES: u32 = 4;
 /// A wait is worth a log line once it has lasted this long.
 const NOTEWORTHY: Duration = Duration::from_secs(2);
 
@@ -109,6 +111,7 @@ pub async fn apply(file: &ClusterFile, options: &Options) -> Result<Rolled> {
 impl Roller<'_> {
     async fn run(&mut self) -> Result<()> {
         let (mut progressed, mut pause, mut announced) = (Instant::now(), FIRST_PAUSE, None);
+        let mut failures = 0;
         loop {
             let mut look = self.observer.look().await;
             let is_under_way = self.has_checked || self.has_changed;
@@ -133,13 +136,14 @@ impl Roller<'_> {
                     tracing::info!("{description}");
                     match self.act(action, &look).await {
                         Ok(()) => {
-                            (progressed, pause, announced) = (Instant::now(), FIRST_PAUSE, None);
+                            (progressed, pause, announced, failures) = (Instant::now(), FIRST_PAUSE, None, 0);
                             continue;
                         }
                         // An election or a crash can fail any request; the next look shows what became of it.
-                        Err(error) if is_repeatable(action) && error.kind == Kind::Failed && !look.seen.overdue => {
+                        Err(error) if is_repeatable(action) && error.kind == Kind::Failed && failures < RETRIES => {
                             tracing::warn!("{}", printable(&error.message));
-                            pause = LONGEST_PAUSE;
+                            failures += 1;
+                            pause = LONGEST_PAUSE * (1 << failures);
                         }
                         Err(error) => return Err(error),
                     }
@@ -172,7 +176,9 @@ impl Roller<'_> {
     async fn act(&mut self, action: Action, look: &Look) -> Result<()> {
         if action.changes_cluster() && self.roll.flight.is_none() {
             let lock = self.lock.as_mut().expect("the decision takes the lock first");
-            lock.confirm(look.seen.leader().expect("a healthy cluster has a leader")).await?;
+            let leader = look.seen.leader().expect("a healthy cluster has a leader");
+            // Promptly, or the look that allowed this action would be stale.
+            self.observer.promptly(leader, lock.confirm(leader)).await?;
             if let Action::Stop(flight) = action {
                 self.driver.prepare(flight.member, flight.from)?;
             }

@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::receipt::most_advanced;
-use super::{Conversion, Converted, Mark, Receipt, Stopped};
+use super::{Conversion, Converted, Mark, Receipt, Stopped, converted_already};
 use crate::error::{Error, Kind, Result};
 
 use crate::format::v2;
@@ -50,13 +50,12 @@ pub fn export(layouts: &[Layout], others: &[Receipt], conversion: &Conversion, f
             Ok((manifest, member)) if manifest.mark == mark && manifest.version == conversion.goal.version => {
                 Ok(Converted { file: Some(file.into()), ..manifest.summary(&member) })
             }
-            _ => Err(Error::refused("this log has been converted already, and members must not adopt two results")
-                .hint("use the file from that export, or finish that `migrate cluster convert`")
-                .hint("if no member has adopted it, delete it, run `migrate cluster fence --release` here, and export again")),
+            _ => Err(converted_already()),
         };
     }
 
     let mut made = conversion.make(source, &receipts)?;
+    made.mark.exported = true;
     let VersionFile { version, storage } = made.report.target.clone();
     let manifest = Manifest { format: FORMAT, source: receipts[best].clone(), mark: made.mark, version, storage };
     let v2 = made.member.v2.to_json(&v2::Node::dir(0)).map_err(|path| {

@@ -1,7 +1,7 @@
 //! `cluster convert`: every directory is on this host.
 
 use super::receipt::most_advanced;
-use super::{Conversion, Converted, Mark, Stopped};
+use super::{Conversion, Converted, Mark, Stopped, converted_already};
 use crate::error::{Error, Kind, Result};
 use crate::member::{Layout, Replay, VersionFile};
 use crate::migration::Action;
@@ -22,6 +22,10 @@ pub fn convert(layouts: &[Layout], conversion: &Conversion) -> Result<Converted>
         }
         drop(members);
         return convert(layouts, conversion);
+    }
+
+    if marks.iter().flatten().any(|mark| mark.exported) {
+        return Err(converted_already());
     }
 
     let made = conversion.make(&members[source], &receipts)?;

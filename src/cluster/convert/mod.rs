@@ -61,6 +61,8 @@ impl Display for Position {
 struct Mark {
     position: Position,
     rekeyed: bool,
+    /// It is in a file, which members elsewhere may have adopted.
+    exported: bool,
     /// Two conversions of one log differ in their nonces and lease ids.
     id: u32,
 }
@@ -132,6 +134,12 @@ impl Stopped {
     }
 }
 
+fn converted_already() -> Error {
+    Error::refused("this log has been converted already, and members must not get two different results")
+        .hint("adopt the file from that export, or finish that `migrate cluster convert`")
+        .hint("if no member has the result, delete the file and run `migrate cluster fence --release` here")
+}
+
 /// The converted state, not yet written anywhere.
 struct Made {
     member: Member,
@@ -162,7 +170,12 @@ impl Conversion {
         let term = receipts.iter().map(|receipt| receipt.term).max().expect("a quorum is not empty") + TERM_JUMP;
         let index = member.raft.applied + INDEX_JUMP;
 
-        let mark = Mark { position: Position { term, index }, rekeyed: tally.is_some(), id: fastrand::u32(..) };
+        let mark = Mark {
+            position: Position { term, index },
+            rekeyed: tally.is_some(),
+            exported: false,
+            id: fastrand::u32(..),
+        };
         member.raft = mark.raft();
         Ok(Made { member, mark, report, tally, left_out })
     }

@@ -81,9 +81,11 @@ pub fn find_process(data_dir: &Path) -> Option<Pid> {
     fs::read_dir("/proc").ok()?.flatten().find_map(|entry| {
         let pid = entry.file_name().to_str()?.parse().ok()?;
         let process = entry.path();
-        fs::read(process.join("comm")).ok()?.starts_with(b"etcd").then_some(())?;
+        let name = fs::read_to_string(process.join("comm")).ok()?;
+        // etcd's offline tools take a --data-dir too.
+        name.strip_prefix("etcd").filter(|rest| !rest.starts_with("ctl") && !rest.starts_with("utl"))?;
         let words = words(&process, "cmdline")?;
-        Path::new(words.first()?).file_name()?.to_str().filter(|name| !name.starts_with("etcdctl"))?;
+
         let given = words.iter().enumerate().rev().find_map(|(position, word)| {
             match word.strip_prefix('-')?.trim_start_matches('-').strip_prefix("data-dir")? {
                 "" => words.get(position + 1).map(String::as_str),
@@ -94,8 +96,7 @@ pub fn find_process(data_dir: &Path) -> Option<Pid> {
             Some(absolute) => process.join("root").join(absolute),
             None => process.join("cwd").join(given),
         };
-        // The offline tools take a --data-dir too, but after a subcommand.
-        (words.get(1)?.starts_with('-') && identity(&seen_by_it)? == wanted).then_some(Pid::from_raw(pid))
+        (identity(&seen_by_it)? == wanted).then_some(Pid::from_raw(pid))
     })
 }
 

@@ -204,23 +204,26 @@ impl Observer {
     }
 
     fn mismatch(&self, roster: &[etcd_client::Member], look: &Look) -> Option<Error> {
-        let hint = "the cluster file must list every member once, by its etcd name and its own client URL";
-        let is_listed =
-            |entry: &&etcd_client::Member| self.addresses.iter().any(|address| address.name == entry.name());
-        let label = |entry: &etcd_client::Member| format!("{} ({:x})", entry.name(), entry.id());
-        let missing: Vec<_> = roster.iter().filter(|entry| !is_listed(entry)).map(label).collect();
-        if !missing.is_empty() {
-            return Some(Error::refused(format!("the cluster also has {}", sample(missing))).hint(hint));
+        roster.first()?;
+        let (mut unclaimed, mut stranger) = (roster.to_vec(), None);
+        for (member, address) in self.addresses.iter().enumerate() {
+            let header = look.statuses[member].as_ref().ok().and_then(StatusResponse::header);
+            let is_it = |id| header.is_none_or(|h| h.member_id() == id && Some(h.cluster_id()) == look.cluster_id());
+            match unclaimed.iter().position(|entry| entry.name() == address.name && is_it(entry.id())) {
+                Some(position) => drop(unclaimed.remove(position)),
+                None => stranger = stranger.or(Some(address)),
+            }
         }
-        let cluster_id = look.cluster_id();
-        let (_, stranger) = self.addresses.iter().enumerate().find(|(member, address)| {
-            let header = look.statuses[*member].as_ref().ok().and_then(StatusResponse::header);
-            let mut entries = roster.iter().filter(|entry| entry.name() == address.name);
-            let is_it = |id| header.is_none_or(|h| h.member_id() == id && Some(h.cluster_id()) == cluster_id);
-            !roster.is_empty() && !(entries.next().is_some_and(|entry| is_it(entry.id())) && entries.next().is_none())
-        })?;
-        let Address { name, endpoint, .. } = stranger;
-        Some(Error::refused(format!("{endpoint} is not this cluster's member {name}")).hint(hint))
+        let missing = sample(unclaimed.iter().map(|entry| format!("{} ({:x})", entry.name(), entry.id())));
+        let error = match stranger {
+            Some(Address { name, endpoint, .. }) => {
+                Error::refused(format!("{endpoint} is not this cluster's member {name}"))
+            }
+            None if unclaimed.is_empty() => return None,
+            None => Error::refused("a member of the cluster is not listed"),
+        };
+        let error = if unclaimed.is_empty() { error } else { error.note(format!("The cluster also has {missing}.")) };
+        Some(error.hint("the cluster file must list every member once, by its etcd name and its own client URL"))
     }
 
     /// Each alarm, with the id of the member that raised it. Before 3.4 a member's status does not show them.

@@ -73,6 +73,9 @@ pub async fn status(observer: &Observer) -> Result<Status> {
     let seen = &look.seen;
     let names: Vec<_> = observer.addresses.iter().map(|address| address.name.as_str()).collect();
     let mut problems: Vec<_> = health(seen).map(|reason| reason.describe(&names)).into_iter().collect();
+    problems.extend(
+        look.mismatch.iter().map(|error| [vec![error.message.clone()], error.notes.clone()].concat().join(". ")),
+    );
     let (mut alarms, mut comparison) = (Vec::new(), None);
     if let Some(leader) = seen.leader().filter(|leader| seen.has_caught_up(*leader)) {
         match observer.alarms(leader).await {

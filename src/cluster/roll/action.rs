@@ -61,6 +61,7 @@ pub enum Reason {
     Alarm(usize),
     /// Stopping this member would leave too few voters.
     NoQuorumWithout(usize),
+    NoClusterVersion,
     ClusterVersion(Minor),
     StorageVersion(usize, Minor),
     NoBinary(Minor),
@@ -84,6 +85,7 @@ impl Reason {
             Self::Behind(member) => format!("{} has not caught up with the leader", name(member)),
             Self::Alarm(member) => format!("{} reports an alarm", name(member)),
             Self::NoQuorumWithout(member) => format!("the others would have no quorum without {}", name(member)),
+            Self::NoClusterVersion => "the cluster version is not known".into(),
             Self::ClusterVersion(minor) => format!("the cluster version has not become {minor} on every member"),
             Self::StorageVersion(member, minor) => format!("{} has not lowered its storage to {minor}", name(member)),
             Self::NoBinary(minor) => format!("no etcd {minor} that the members may run is known"),

@@ -78,7 +78,7 @@ impl Roll {
     /// The next action on a healthy cluster.
     fn advance(&self, goal: &Goal, seen: &Observation) -> Action {
         let Some(&Report { cluster_version: Some(version), downgrade_to, .. }) = seen.freshest() else {
-            return Action::Wait(Reason::NoLeader);
+            return Action::Wait(Reason::NoClusterVersion);
         };
         let lowest = seen.reports().map(|(_, report)| report.version.minor).min().unwrap_or(version);
         let downgrade_to = downgrade_to.or_else(|| seen.reports().find_map(|(_, report)| report.downgrade_to));

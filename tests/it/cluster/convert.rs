@@ -136,6 +136,8 @@ fn one_file_takes_a_cluster_across_hosts_from_3_6_back_to_3_4() {
     (0..2).for_each(|_| _ = export(0, &file, &[&first, &third]).ok().says("cluster adopt"));
     export(0, &format!("{file}2"), &[&third]).exits(3).says("converted already");
 
+    cluster_command(&["convert"], &dirs, &["--target-version=3.5"]).exits(3).says("converted already");
+
     let adopt = |dir: &Path| cluster_command(&["adopt", &file], &[dir], &[]);
     adopt(&Fixture::new("v3.4").path).exits(3).says("is of cluster");
     let whole = std::fs::read(&file).unwrap();

@@ -1,13 +1,15 @@
 //! The commands and static-pod drivers.
 
 use std::fs;
-use std::path::Path;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
 use super::harness::{Cluster, installed, write_script};
+use crate::support::etcd::program;
 use crate::support::process::{Daemon, bin_dir, isolated};
 use crate::support::{Minor, Node, migrate, run};
 
@@ -155,13 +157,63 @@ fn going_back_restores_the_manifest_byte_for_byte_and_every_call_can_be_repeated
     assert!(switch_to(&installed(5)).ends_with("# edited since\n"));
 }
 
+fn examples() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/cluster")
+}
+
 #[test]
 fn the_example_cluster_files_are_valid() {
-    let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/cluster");
     for name in ["processes", "systemd-ssh", "kubeadm", "kubeadm-ssh"] {
-        let file = etcd_migrate::cluster::file::ClusterFile::read(&examples.join(name).with_extension("yaml")).unwrap();
+        let file =
+            etcd_migrate::cluster::file::ClusterFile::read(&examples().join(name).with_extension("yaml")).unwrap();
         let driver =
             etcd_migrate::cluster::driver::Driver { file: &file, timeout: Duration::ZERO, process_group: None };
         (0..file.members.len()).for_each(|member| driver.validate(member).unwrap());
     }
+}
+
+/// Runs the command here, with the test's folder for `/opt/etcd`.
+const SSH: &str = r#"shift; exec sh -c "${*//\/opt\/etcd/$PWD/opt}""#;
+const SYSTEMCTL: &str = r#"
+alive() { [ -e pid ] && [ -n "$(tr -d '\0' 2>/dev/null < "/proc/$(cat pid)/cmdline")" ]; }
+case $1 in
+  stop) ! alive || kill "$(cat pid)"; while alive; do sleep 0.05; done ;;
+  start) alive || { set -a; . opt/current/etcd.env; opt/current/etcd --data-dir "$PWD/m1" >> log 2>&1 & echo $! > pid; } ;;
+esac"#;
+
+#[test]
+fn the_systemd_example_rolls_up_and_back_to_the_very_same_environment_file() {
+    let mut cluster = Cluster::start(1, 5, false, &["--experimental-watch-progress-notify-interval=5s"]);
+    cluster.servers[0].process.stop();
+    for minor in [5, 6] {
+        let folder = cluster.path("opt").join(installed(minor));
+        fs::create_dir_all(&folder).unwrap();
+        symlink(program("etcd", Minor(3, minor)), folder.join("etcd")).unwrap();
+    }
+    symlink(installed(5), cluster.path("opt/current")).unwrap();
+    let variable = |flag: &String| {
+        let (name, value) = flag.split_once('=').unwrap_or((flag, "true"));
+        (name != "--data-dir").then(|| format!("ETCD_{}={value}\n", name[2..].to_uppercase().replace('-', "_")))
+    };
+    let original: String = cluster.nodes[0].arguments(Minor(3, 5)).iter().filter_map(variable).collect();
+    let environment = cluster.path("opt/current/etcd.env");
+    fs::write(&environment, &original).unwrap();
+
+    fs::create_dir(cluster.path("bin")).unwrap();
+    write_script(&cluster.path("bin/ssh"), SSH);
+    write_script(&cluster.path("bin/systemctl"), SYSTEMCTL);
+    symlink(env!("CARGO_BIN_EXE_migrate"), cluster.path("bin/migrate")).unwrap();
+    run(isolated(cluster.path("bin/systemctl")).arg("start").current_dir(cluster.root.path())).ok();
+    let example: Value = etcd_migrate::yaml::read(&examples().join("systemd-ssh.yaml")).unwrap();
+    cluster.describe(json!({"driver": example["driver"], "commands": example["commands"]}));
+    let path = format!("{}:{}", cluster.path("bin").display(), std::env::var("PATH").unwrap());
+    let roll_to = |minor: u64| {
+        cluster.healthy(&[]);
+        run(cluster.command("apply", &["--allow-downtime", "--target-version", &installed(minor)]).env("PATH", &path))
+            .ok();
+        cluster.assert_runs(minor);
+        fs::read_to_string(&environment).unwrap()
+    };
+    assert!(roll_to(6).contains("\nETCD_WATCH_PROGRESS_NOTIFY_INTERVAL=5s"));
+    assert_eq!(roll_to(5), original);
 }

@@ -93,7 +93,7 @@ fn each_unmet_prerequisite_is_refused_before_any_member_stops() {
     cluster.describe(json!({"driver": "commands", "commands": hooks, "bin_dir": null}));
     refused("3.6.18", &[], "no etcd 3.5 is known");
     cluster.describe(json!({"members": [{"name": "other", "endpoint": cluster.servers[0].url(), "data_dir": "m1"}]}));
-    refused("3.5", &[], "the cluster also has m1");
+    refused("3.5", &[], "The cluster also has m1");
     cluster.describe(json!({}));
 
     cluster.put("/etcd-migrate/roller", "elsewhere");
