@@ -26,7 +26,9 @@ pub fn holds_v2_data(member: &MemberEntry) -> Result<bool> {
 /// Does what `migrate --target-version` does in an init script, once the member's process has let go of the files.
 pub async fn repair(member: &MemberEntry, to: Binary, timeout: Duration) -> Result<()> {
     let (layout, started) = (layout(member), Instant::now());
-    while DataDir::is_in_use(&layout) && started.elapsed() < timeout {
+    // An etcd on its way out lets go of the WAL some time before the db, so only the whole lock tells.
+    let is_busy = || DataDir::lock(&layout, Disk::default()).is_err_and(|error| error.message.contains("is in use"));
+    while is_busy() && started.elapsed() < timeout {
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
     let report = migration::run(&layout, &Goal::new(to.into()), Disk::default())?;

@@ -11,7 +11,7 @@ use super::live::{Comparison, Look, Observer, RollerLock, compare};
 use super::roll::{Action, Binary, Facts, Goal, Observation, Reason, Roll, Seat, forecast};
 use super::state::State;
 use crate::client::Connection;
-use crate::encryption::Keyring;
+use crate::encryption::{Keyring, online};
 use crate::error::{Error, Kind, Result};
 use crate::site::Steps;
 use crate::version::Minor;
@@ -28,7 +28,7 @@ pub struct Options {
     pub timeout: Duration,
     pub steps: Steps,
     /// Re-encrypts at the end.
-    pub rekey: Option<Keyring>,
+    pub rekey: Option<(Keyring, online::Options)>,
     pub process_group: Option<i32>,
 }
 
@@ -111,7 +111,7 @@ impl Preflight<'_> {
         let store = crate::online::Store::new(observer.client(leader).await?);
         let due = self.options.steps.due_online(&store, version, target.minor).await?;
         goal.site_steps = !due.is_empty();
-        if let Some(keyring) = &self.options.rekey {
+        if let Some((keyring, _)) = &self.options.rekey {
             keyring.probe_writers()?;
         }
         let (actions, names) = (forecast(goal, seen), goal.names());

@@ -245,10 +245,9 @@ impl Roller<'_> {
                 self.run_steps(leader(), leaving, leaving.previous().expect("the target is below it")).await?;
             }
             Action::Rekey => {
-                let keyring = self.options.rekey.as_ref().expect("the goal asks for it");
+                let (keyring, options) = self.options.rekey.as_ref().expect("the goal asks for it");
                 let rewritten =
-                    crate::encryption::online::rewrite(&observer.connection_to(leader()), keyring, &Default::default())
-                        .await?;
+                    crate::encryption::online::rewrite(&observer.connection_to(leader()), keyring, options).await?;
                 self.rolled.data_changes.push(rewritten.to_string());
             }
             _ => {}

@@ -8,6 +8,7 @@ use crate::client::{Connection, block_on};
 use crate::cluster::file::ClusterFile;
 use crate::cluster::preflight::{self, Options};
 use crate::cluster::roller;
+use crate::encryption::online;
 use crate::error::Result;
 use crate::kubernetes::resource::DataPrefix;
 use crate::site;
@@ -36,6 +37,9 @@ pub struct RollFlags {
     /// Re-encrypt the stored resources by --encryption-config once the target is reached
     #[arg(long, requires = "encryption_config")]
     rekey: bool,
+    /// Re-encrypt even with no sign that the API servers hold the new key
+    #[arg(long, requires = "rekey")]
+    force: bool,
     /// Where Kubernetes keeps its keys
     #[arg(long, env = "ETCD_DATA_PREFIX", default_value = "/registry", value_name = "PREFIX")]
     etcd_data_prefix: DataPrefix,
@@ -53,7 +57,8 @@ impl RollFlags {
             allow_downtime,
             timeout: self.timeout,
             steps: self.site.load(&self.etcd_data_prefix)?,
-            rekey: super::keyring_for_rekey(self.rekey, &self.site, &self.etcd_data_prefix)?,
+            rekey: super::keyring_for_rekey(self.rekey, &self.site, &self.etcd_data_prefix)?
+                .map(|keyring| (keyring, online::Options { force: self.force, ..online::Options::default() })),
             process_group: None,
         })
     }

@@ -154,7 +154,10 @@ fn site_steps_run_at_their_version_and_the_re_key_at_the_end() {
         json!({"name": "move", "plugin": "rename-prefix", "config": {"from": "/old/", "to": "/new/"}, "at": "3.6"});
     std::fs::write(cluster.path("steps.yaml"), json!({"steps": [step]}).to_string()).unwrap();
     let steps = format!("--steps={}", cluster.path("steps.yaml").display());
-    let log = cluster.apply("3.7", &["--allow-downtime", &steps, &encryption_flag(&cluster), "--rekey"]).ok().stderr;
+    let log = cluster
+        .apply("3.7", &["--allow-downtime", &steps, &encryption_flag(&cluster), "--rekey", "--force"])
+        .ok()
+        .stderr;
     let order =
         ["runs 3.6", "site steps that are due at 3.6", "runs 3.7", "re-encrypt"].map(|text| log.find(text).unwrap());
     assert!(order.is_sorted(), "{log}");
