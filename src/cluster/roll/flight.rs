@@ -64,10 +64,12 @@ impl Flight {
     pub(super) fn next(self, goal: &Goal, seen: &Observation) -> Action {
         let member = self.member;
         let report = seen.members[member].report;
-        // A binary below the cluster version exits as soon as it learns of it.
+        // A binary below the cluster version exits as soon as it learns of it, and only the leader is sure to know.
         let can_stay =
             |version: Binary| Some(version) == self.installed && Some(version.minor) >= seen.cluster_version();
-        let is_back = report.is_some_and(|report| can_stay(report.version)) && seen.has_caught_up(member);
+        let is_back = report.is_some_and(|report| can_stay(report.version))
+            && seen.has_caught_up(member)
+            && seen.leader().is_some();
         let (to, from) = self.destination(seen);
         let wait_for = |reason| if seen.overdue { Action::GiveUp(reason) } else { Action::Wait(reason) };
         match (self.phase, report) {
