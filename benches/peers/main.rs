@@ -1,6 +1,7 @@
 //! Times `migrate` beside its peers, in one run. `scripts/bench [NAME...]` runs the named groups, or all but `shapes`.
 
 mod data;
+mod encryption;
 mod measure;
 mod migration;
 mod shapes;
@@ -13,6 +14,7 @@ const GROUPS: &[(&str, bool, fn())] = &[
     ("rollback", true, migration::rollback),
     ("convert", true, migration::convert),
     ("verify", true, migration::verify),
+    ("encryption", true, encryption::run_all),
     ("shapes", false, shapes::run_all),
 ];
 
