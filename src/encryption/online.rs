@@ -60,19 +60,7 @@ pub async fn status(connection: &Connection, prefix: &DataPrefix, keyring: Optio
 ///
 /// Needs a multi-threaded runtime. The store itself records the progress, so a second run does only what is left.
 pub async fn rewrite(connection: &Connection, keyring: &Keyring, options: &Options) -> Result<Rewritten> {
-    block_in_place(|| keyring.probe_writers())?;
-    let store = Store::connect(connection).await?.with_rate(options.rate);
-    let first = survey(&store, keyring).await?;
-    if first.newest_revision == 0 && store.count(&Range::prefix("")).await? > 0 {
-        return Err(no_objects(keyring.prefix()));
-    }
-    if !options.force {
-        first.confirm_writers(keyring)?;
-    }
-    let needed = first.stale_cost + if options.all { first.encrypted_cost } else { 0 };
-    if needed > 0 {
-        room::check(connection, needed).await?;
-    }
+    let (store, first) = prepare(connection, keyring, options).await?;
     let progress = Progress::new("rewriting", if options.all { first.under[1..].iter().sum() } else { first.stale });
     let mut rekey = Rekey { keyring, options, start: first.newest_revision, rewritten: 0, progress };
     let outcome = passes(&store, first, &mut rekey).await;
@@ -87,6 +75,28 @@ pub async fn rewrite(connection: &Connection, keyring: &Keyring, options: &Optio
         result.warnings.push(advice.into());
     }
     Ok(result)
+}
+
+/// Fails as [`rewrite`] would before its first write, and changes nothing.
+pub async fn check(connection: &Connection, keyring: &Keyring, options: &Options) -> Result<()> {
+    prepare(connection, keyring, options).await.map(drop)
+}
+
+async fn prepare(connection: &Connection, keyring: &Keyring, options: &Options) -> Result<(Store, Survey)> {
+    block_in_place(|| keyring.probe_writers())?;
+    let store = Store::connect(connection).await?.with_rate(options.rate);
+    let first = survey(&store, keyring).await?;
+    if first.newest_revision == 0 && store.count(&Range::prefix("")).await? > 0 {
+        return Err(no_objects(keyring.prefix()));
+    }
+    if !options.force {
+        first.confirm_writers(keyring)?;
+    }
+    let needed = first.stale_cost + if options.all { first.encrypted_cost } else { 0 };
+    if needed > 0 {
+        room::check(connection, needed).await?;
+    }
+    Ok((store, first))
 }
 
 async fn passes(store: &Store, mut found: Survey, rekey: &mut Rekey<'_>) -> Result<Survey> {
