@@ -17,7 +17,7 @@ import (
 )
 
 // Types with a JSON form of their own, which src/kubernetes/protobuf.rs knows by these names.
-var special = []string{"Duration", "FieldsV1", "IntOrString", "MicroTime", "Quantity", "RawExtension", "Time"}
+var special = []string{"FieldsV1", "IntOrString", "MicroTime", "Quantity", "RawExtension", "Time"}
 
 var messages = map[string]string{}
 

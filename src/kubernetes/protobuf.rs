@@ -104,14 +104,12 @@ impl Decoder {
     /// `None` where Go's encoder leaves the field out.
     fn field(&mut self, field: &Field, found: &Message) -> Result<Option<Value>> {
         let of_type = field.of_type;
-        let last = found.all(field.number).last();
-        let value = if last.is_none() {
+        let can_be_nil = of_type.starts_with(['*', '[', '{']);
+        let Some(last) = found.all(field.number).last() else {
             // A plain field is always written, so a missing one is newer than the object.
-            if !of_type.starts_with(['*', '[', '{']) && of_type != "bytes" {
-                return Ok(None);
-            }
-            Value::Null
-        } else if let Some(item_type) = of_type.strip_prefix("[]") {
+            return Ok((!field.omit_empty && (can_be_nil || of_type == "bytes")).then_some(Value::Null));
+        };
+        let value = if let Some(item_type) = of_type.strip_prefix("[]") {
             found.all(field.number).map(|raw| self.value(item_type, raw)).collect::<Result<_>>()?
         } else if let Some(value_type) = of_type.strip_prefix("{}") {
             let entry = |raw: Raw| {
@@ -121,10 +119,9 @@ impl Decoder {
             };
             found.all(field.number).map(entry).collect::<Result<Map<_, _>>>()?.into()
         } else {
-            self.value(of_type, last.expect("checked above"))?
+            self.value(of_type, last)?
         };
-        let is_set = of_type.starts_with(['*', '[', '{']) && last.is_some();
-        Ok((!field.omit_empty || is_set || !is_empty(&value)).then_some(value))
+        Ok((!field.omit_empty || can_be_nil || !is_empty(&value)).then_some(value))
     }
 
     fn value(&mut self, of_type: &str, raw: Raw) -> Result<Value> {

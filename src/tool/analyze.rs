@@ -91,25 +91,32 @@ pub fn analyze(member: &Member, options: &Options) -> Result<Analysis> {
     let mut keys = keys?;
     let sum = |keys: &ByKey<Key>| {
         let mut total = Usage::default();
-        keys.values().for_each(|key| total.add(&key.usage));
+        keys.iter().for_each(|(_, key)| total.add(&key.usage));
         total
     };
     let in_db = sum(&keys);
     member.v2.walk_keys(|key, node| {
         if let Some(value) = node.value() {
             let usage = Usage { keys: 1, revisions: 1, live_bytes: (key.len() + value.len()) as u64, history_bytes: 0 };
-            keys.entry_ref(key).or_default().usage.add(&usage);
+            keys.get_or_default(key).usage.add(&usage);
         }
     });
 
     let db_bytes = member.origin.db_bytes();
     // The writer leaves up to a sixteenth of a leaf empty, and a new db takes some pages of its own.
     let saves = |row_bytes: u64| db_bytes.saturating_sub(row_bytes + row_bytes / 24 + (64 << 10));
-    let each_key = || keys.iter().map(|(name, key)| (&**name, key.usage));
+    let each_key = || keys.iter().map(|(name, key)| (name, key.usage));
     let is_orphan = |key: &Key| key.lease != 0 && !member.v3.leases.contains_key(&key.lease);
-    let orphans = || keys.iter().filter(|(_, key)| is_orphan(key)).map(|(name, key)| (&**name, key.usage));
-    let resources = grouped(each_key().filter_map(|(key, usage)| Some((options.data_prefix.resource(key)?, usage))));
-    let prefixes = grouped(each_key().map(|(key, usage)| (prefix_of(key, options.depth), usage)));
+    let orphans = || keys.iter().filter(|(_, key)| is_orphan(key)).map(|(name, key)| (name, key.usage));
+    // Keys of one directory share a prefix and a resource, so one of them speaks for all.
+    let mut directories = hashbrown::HashMap::new();
+    for (key, usage) in each_key() {
+        let directory = &key[..memchr::memrchr(b'/', key).map_or(0, |slash| slash + 1)];
+        directories.entry(directory).or_insert((key, Usage::default())).1.add(&usage);
+    }
+    let resources =
+        grouped(directories.values().filter_map(|&(key, usage)| Some((options.data_prefix.resource(key)?, usage))));
+    let prefixes = grouped(directories.values().map(|&(key, usage)| (prefix_of(key, options.depth), usage)));
     let n = options.top;
     Ok(Analysis {
         total: sum(&keys),
@@ -128,14 +135,15 @@ pub fn analyze(member: &Member, options: &Options) -> Result<Analysis> {
 }
 
 fn weigh_v3(member: &Member) -> Result<ByKey<Key>> {
-    let measure =
-        |row: &Row<'_>| (!row.is_marker()).then_some((ELEMENT_BYTES + row.raw_key.len() + row.raw_value.len()) as u64);
-    keys::fold(&member.v3.history, "weighing keys", measure, |key: &mut Key, row, bytes| {
-        let live_bytes = if row.tombstone { 0 } else { bytes };
+    let measure = |row: &Row<'_>| {
+        let bytes = (ELEMENT_BYTES + row.raw_key.len() + row.raw_value.len()) as u64;
+        (!row.is_marker()).then_some((bytes, row.tombstone, row.kv.lease))
+    };
+    keys::fold(&member.v3.history, "weighing keys", measure, |key: &mut Key, (bytes, tombstone, lease)| {
+        let live_bytes = if tombstone { 0 } else { bytes };
         let history_bytes = key.usage.bytes() + bytes - live_bytes;
-        let usage =
-            Usage { keys: (!row.tombstone).into(), revisions: key.usage.revisions + 1, live_bytes, history_bytes };
-        *key = Key { usage, lease: row.kv.lease };
+        let usage = Usage { keys: (!tombstone).into(), revisions: key.usage.revisions + 1, live_bytes, history_bytes };
+        *key = Key { usage, lease };
     })
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
 
 use serde::Serialize;
-use twox_hash::XxHash3_128;
+use twox_hash::XxHash3_64;
 
 use super::inspect::alarm_name;
 use super::keys::{self, ByKey};
@@ -56,7 +56,7 @@ pub struct Difference {
 /// What is compared of a key. A v2 key has its indexes for revisions, and its expiry for a lease.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct State {
-    value: u128,
+    value: u64,
     created: i64,
     modified: i64,
     version: i64,
@@ -67,7 +67,7 @@ impl State {
     fn of(row: &Row<'_>) -> Option<Self> {
         let kv = row.kv;
         (!row.tombstone).then(|| Self {
-            value: XxHash3_128::oneshot(kv.value),
+            value: XxHash3_64::oneshot(kv.value),
             created: kv.create_revision,
             modified: kv.mod_revision,
             version: kv.version,
@@ -91,14 +91,14 @@ impl State {
 struct Summary {
     keys: ByKey<KeySummary>,
     /// A hash of each row in the revisions that both sides hold.
-    shared_rows: Vec<(Rev, u128)>,
+    shared_rows: Vec<(Rev, u64)>,
 }
 
 #[derive(Default)]
 struct KeySummary {
     now: Option<State>,
     /// The revision and hash of its row at the oldest revision that both sides hold.
-    at_start: Option<(i64, u128)>,
+    at_start: Option<(i64, u64)>,
 }
 
 impl Summary {
@@ -107,26 +107,26 @@ impl Summary {
             (!row.is_marker() && row.kv.key.starts_with(prefix)).then(|| {
                 let state = State::of(row);
                 let fields = state.map_or([0; 4], |state| [state.created, state.modified, state.version, state.lease]);
-                let parts = [XxHash3_128::oneshot(row.kv.key), state.map_or(0, |state| state.value)];
+                let parts = [XxHash3_64::oneshot(row.kv.key), state.map_or(0, |state| state.value)];
                 let bytes =
-                    [parts.map(u128::to_le_bytes).as_flattened(), fields.map(i64::to_le_bytes).as_flattened()].concat();
-                (state, XxHash3_128::oneshot(&bytes))
+                    [parts.map(u64::to_le_bytes).as_flattened(), fields.map(i64::to_le_bytes).as_flattened()].concat();
+                (row.rev, state, XxHash3_64::oneshot(&bytes))
             })
         };
         let mut shared_rows = Vec::new();
-        let keys = keys::fold(history, "comparing", measure, |key: &mut KeySummary, row, (state, hash)| {
+        let keys = keys::fold(history, "comparing", measure, |key: &mut KeySummary, (rev, state, hash)| {
             key.now = state;
-            if row.rev.main <= start {
-                key.at_start = state.map(|_| (row.rev.main, hash));
-            } else if row.rev.main <= end {
-                shared_rows.push((row.rev, hash));
+            if rev.main <= start {
+                key.at_start = state.map(|_| (rev.main, hash));
+            } else if rev.main <= end {
+                shared_rows.push((rev, hash));
             }
         })?;
         Ok(Self { keys, shared_rows })
     }
 
     fn current(&self) -> BTreeMap<&[u8], State> {
-        self.keys.iter().filter_map(|(key, summary)| Some((&**key, summary.now?))).collect()
+        self.keys.iter().filter_map(|(key, summary)| Some((key, summary.now?))).collect()
     }
 }
 
@@ -183,7 +183,7 @@ fn v2_nodes(member: &Member, top: &[u8], prefix: &[u8]) -> BTreeMap<Vec<u8>, Sta
     let mut nodes = BTreeMap::new();
     let mut add = |path: &[u8], node: &v2::Node| {
         let state = State {
-            value: node.value().map_or(0, XxHash3_128::oneshot),
+            value: node.value().map_or(0, XxHash3_64::oneshot),
             created: node.created as i64,
             modified: node.modified as i64,
             version: node.value().is_some().into(),
@@ -198,7 +198,8 @@ fn v2_nodes(member: &Member, top: &[u8], prefix: &[u8]) -> BTreeMap<Vec<u8>, Sta
 fn divergence(sides: [&Member; 2], summaries: &[Summary; 2], start: i64) -> Result<Option<Divergence>> {
     let [a, b] = summaries;
     let at_start = |summary: &Summary, key: &[u8]| summary.keys.get(key).and_then(|key| key.at_start);
-    let unequal = a.keys.keys().chain(b.keys.keys()).filter(|key| at_start(a, key) != at_start(b, key));
+    let unequal =
+        a.keys.iter().chain(b.keys.iter()).map(|(key, _)| key).filter(|key| at_start(a, key) != at_start(b, key));
     if let Some(key) = unequal.min() {
         return Ok(Some(Divergence { revision: start, or_earlier: true, key: printable(key) }));
     }

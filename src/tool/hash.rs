@@ -46,7 +46,7 @@ pub fn hash_kv(history: &History, revision: Option<i64>) -> Result<HashKv> {
         })
     };
     let mut pieces: Vec<Piece> = Vec::new();
-    let newest = keys::fold(history, "hashing", measure, |newest: &mut Option<usize>, _, piece| {
+    let newest = keys::fold(history, "hashing", measure, |newest: &mut Option<usize>, piece| {
         if let Some(superseded) = newest.replace(pieces.len()) {
             pieces[superseded].current = false;
         }
@@ -58,7 +58,7 @@ pub fn hash_kv(history: &History, revision: Option<i64>) -> Result<HashKv> {
     let hash = counted.fold(crc32c::crc32c(b"key"), |crc, piece| {
         multiply(crc, *shifts.entry(piece.len).or_insert_with(|| shift(piece.len))) ^ piece.crc
     });
-    let markers = usize::from(newest.contains_key(&b""[..]));
+    let markers = usize::from(newest.get(b"").is_some());
     Ok(HashKv { hash, revision, compact_revision, keys: current.saturating_sub(markers) as u64 })
 }
 

@@ -92,3 +92,19 @@ fn analyze_weighs_resources_and_finds_keys_whose_lease_is_gone() {
     drop(dir);
     assert_eq!([&analyze()["orphaned_keys"], &analyze()["free_bytes"]], [30, 0]);
 }
+
+#[test]
+fn diff_compares_v2_keys_with_their_conversion_and_with_a_restore_back_to_v2() {
+    let (original, converted) = (Fixture::new("v2.3"), Fixture::new("v2.3"));
+    let (file, restored) = (converted.root.path().join("backup"), converted.root.path().join("restored"));
+    tool("compact --data-dir {}", &[&converted.path]).ok();
+    tool("diff {} {}", &[&original.path, &converted.path]).ok();
+    tool("--data-dir {} --target-version 3.7 --target-storage etcd3", &[&converted.path]).ok();
+    tool("diff {} {}", &[&original.path, &converted.path]).ok().says("by value");
+
+    tool("snapshot save {} --data-dir {}", &[&file, &converted.path]).ok();
+    tool("snapshot restore {} --data-dir {} --target-version 2.3 --target-storage etcd2", &[&file, &restored]).ok();
+    tool("inspect {}", &[&restored]).ok().says("Storage   etcd2");
+    tool("diff {} {} --ignore-members", &[&converted.path, &restored]).ok();
+    tool("diff {} {}", &[&converted.path, &restored]).exits(1).says("only in B");
+}
