@@ -5,6 +5,7 @@ mod encryption;
 mod measure;
 mod migration;
 mod shapes;
+mod steps;
 #[path = "../../tests/it/support/mod.rs"]
 pub mod support;
 
@@ -15,6 +16,8 @@ const GROUPS: &[(&str, bool, fn())] = &[
     ("convert", true, migration::convert),
     ("verify", true, migration::verify),
     ("encryption", true, encryption::run_all),
+    ("steps", true, steps::offline),
+    ("steps-online", true, steps::online),
     ("shapes", false, shapes::run_all),
 ];
 
