@@ -5,6 +5,7 @@ mod config;
 mod encryption;
 mod flags;
 mod kubernetes;
+mod manual;
 mod migrate;
 mod output;
 mod plugin;
@@ -61,6 +62,11 @@ enum Command {
     Steps(steps::Args),
     /// Write, examine and test plugins
     Plugin(plugin::Args),
+    /// Print a shell's completion script
+    Completions(manual::CompletionsArgs),
+    /// Print the command reference, or write man pages
+    #[command(hide = true)]
+    Manual(manual::ManualArgs),
 }
 
 impl Command {
@@ -76,6 +82,8 @@ impl Command {
             Command::Config(args) => config::run(args, output),
             Command::Steps(args) => steps::run(args, output),
             Command::Plugin(args) => plugin::run(args, output),
+            Command::Completions(args) => manual::completions(&args, Cli::command(), output),
+            Command::Manual(args) => manual::manual(&args, Cli::command(), output),
         }
     }
 }

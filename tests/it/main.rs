@@ -2,6 +2,7 @@
 
 mod cluster;
 mod encryption;
+mod install;
 mod plugins;
 mod storage;
 pub mod support;
