@@ -53,3 +53,9 @@ need_protoc() {
   fi
   ln -sf "$prefix/bin/protoc" "$tools/bin/protoc"
 }
+
+# unpack ARCHIVE [TAR_FLAG...]: a fixture, named from the checkout's root, into the current folder.
+unpack() {
+  have zstd || apt_install zstd || { have micromamba && PATH=$PATH:$(conda_env zstd zstd)/bin; } || die "install zstd"
+  tar --extract --zstd --no-same-owner --file "$root/$1" "${@:2}"
+}

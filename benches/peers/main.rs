@@ -1,5 +1,6 @@
 //! Times `migrate` beside its peers, in one run. `scripts/bench [NAME...]` runs the named groups, or all but `shapes`.
 
+mod cluster;
 mod data;
 mod encryption;
 mod measure;
@@ -18,6 +19,7 @@ const GROUPS: &[(&str, bool, fn())] = &[
     ("encryption", true, encryption::run_all),
     ("steps", true, steps::offline),
     ("steps-online", true, steps::online),
+    ("roll", true, cluster::roll),
     ("shapes", false, shapes::run_all),
 ];
 

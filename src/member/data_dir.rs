@@ -1,6 +1,5 @@
 //! A locked data directory, and the only ways to change one.
 
-use std::fs::File;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -41,7 +40,7 @@ pub struct DataDir {
     pub layout: Layout,
     disk: Disk,
     owners: Owners,
-    locks: Vec<File>,
+    locks: Vec<lock::Lock>,
     /// Set while there may be something to clear away.
     fenced_at: Option<Instant>,
     /// Whether taking the lock finished a swap that an earlier run had begun.

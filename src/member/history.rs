@@ -1,7 +1,6 @@
 //! The rows of the db's `key` bucket: every revision of every key, streamed in batches.
 
 use std::borrow::Cow;
-use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -272,39 +271,9 @@ impl History {
 
     /// Each wanted key's last row up to `revision`, and whether it is a tombstone, in revision order.
     pub fn newest_rows(&self, revision: i64, wanted: impl Fn(&[u8]) -> bool + Sync) -> Result<Vec<(Rev, bool)>> {
-        // Millions of keys must fit, so they share one buffer and the table holds only their numbers.
-        let hasher = hashbrown::DefaultHashBuilder::default();
-        let mut table = hashbrown::HashTable::<(u32, u32)>::new();
-        let (mut names, mut ends, mut newest) = (Vec::<u8>::new(), vec![0], Vec::new());
-        let spread = |hash: u32| u64::from(hash).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let keys_of = |batch: Cow<'_, Batch>| {
-            let (mut keys, mut rows) = (Vec::new(), Vec::with_capacity(batch.0.len()));
-            for row in batch.rows().filter(|row| row.rev.main <= revision && wanted(row.kv.key)) {
-                rows.push((
-                    keys.len()..keys.len() + row.kv.key.len(),
-                    hasher.hash_one(row.kv.key) as u32,
-                    (row.rev, row.tombstone),
-                ));
-                keys.extend_from_slice(row.kv.key);
-            }
-            Ok((keys, rows))
-        };
-        self.scan("indexing keys", keys_of, |(keys, rows)| {
-            for (place, hash, row) in rows {
-                let key = &keys[place];
-                let same = |&(h, n): &(u32, u32)| h == hash && names[ends[n as usize]..ends[n as usize + 1]] == *key;
-                match table.entry(spread(hash), same, |(hash, _)| spread(*hash)) {
-                    hashbrown::hash_table::Entry::Occupied(known) => newest[known.get().1 as usize] = row,
-                    hashbrown::hash_table::Entry::Vacant(slot) => {
-                        slot.insert((hash, newest.len() as u32));
-                        newest.push(row);
-                        names.extend_from_slice(key);
-                        ends.push(names.len());
-                    }
-                }
-            }
-            Ok(())
-        })?;
+        let place =
+            |row: &Row<'_>| (row.rev.main <= revision && wanted(row.kv.key)).then_some((row.rev, row.tombstone));
+        let mut newest = self.fold_by_key("indexing keys", place, |newest, place| *newest = place)?.into_values();
         newest.sort_unstable();
         Ok(newest)
     }

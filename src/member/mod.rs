@@ -1,6 +1,7 @@
 //! A member's true state: loading it from etcd's files, and writing it back as a new directory.
 
 mod backend;
+mod by_key;
 mod data_dir;
 pub mod disk;
 mod fence;
@@ -20,6 +21,7 @@ pub mod write;
 use std::path::Path;
 
 pub use backend::{Auth, Backend, Db};
+pub use by_key::ByKey;
 pub use data_dir::{DataDir, Original, Staged};
 pub use history::{Batch, Changes, History, Row, RowSource};
 pub use kept::Kept;

@@ -6,10 +6,9 @@ use std::hash::Hash;
 
 use serde::Serialize;
 
-use super::keys::{self, ByKey};
 use crate::error::Result;
 use crate::kubernetes::resource::DataPrefix;
-use crate::member::{Member, Row};
+use crate::member::{ByKey, Member, Row};
 use crate::table::table;
 use crate::text::{count, number, printable, size};
 
@@ -139,7 +138,7 @@ fn weigh_v3(member: &Member) -> Result<ByKey<Key>> {
         let bytes = (ELEMENT_BYTES + row.raw_key.len() + row.raw_value.len()) as u64;
         (!row.is_marker()).then_some((bytes, row.tombstone, row.kv.lease))
     };
-    keys::fold(&member.v3.history, "weighing keys", measure, |key: &mut Key, (bytes, tombstone, lease)| {
+    member.v3.history.fold_by_key("weighing keys", measure, |key: &mut Key, (bytes, tombstone, lease)| {
         let live_bytes = if tombstone { 0 } else { bytes };
         let history_bytes = key.usage.bytes() + bytes - live_bytes;
         let usage = Usage { keys: (!tombstone).into(), revisions: key.usage.revisions + 1, live_bytes, history_bytes };

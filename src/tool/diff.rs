@@ -7,11 +7,10 @@ use serde::Serialize;
 use twox_hash::XxHash3_64;
 
 use super::inspect::alarm_name;
-use super::keys::{self, ByKey};
 use crate::error::Result;
 use crate::format::record::{Rev, User};
 use crate::format::v2;
-use crate::member::{History, Member, Row};
+use crate::member::{ByKey, History, Member, Row};
 use crate::table::table;
 use crate::text::{count, number, printable};
 
@@ -114,7 +113,7 @@ impl Summary {
             })
         };
         let mut shared_rows = Vec::new();
-        let keys = keys::fold(history, "comparing", measure, |key: &mut KeySummary, (rev, state, hash)| {
+        let keys = history.fold_by_key("comparing", measure, |key: &mut KeySummary, (rev, state, hash)| {
             key.now = state;
             if rev.main <= start {
                 key.at_start = state.map(|_| (rev.main, hash));

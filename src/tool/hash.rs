@@ -5,7 +5,6 @@
 
 use serde::Serialize;
 
-use super::keys;
 use crate::error::Result;
 use crate::member::{History, Row};
 
@@ -46,7 +45,7 @@ pub fn hash_kv(history: &History, revision: Option<i64>) -> Result<HashKv> {
         })
     };
     let mut pieces: Vec<Piece> = Vec::new();
-    let newest = keys::fold(history, "hashing", measure, |newest: &mut Option<usize>, piece| {
+    let newest = history.fold_by_key("hashing", measure, |newest: &mut Option<usize>, piece| {
         if let Some(superseded) = newest.replace(pieces.len()) {
             pieces[superseded].current = false;
         }

@@ -6,7 +6,6 @@ pub mod diff;
 pub mod get;
 pub mod hash;
 pub mod inspect;
-mod keys;
 pub mod restore;
 pub mod save;
 pub mod snapshot;

@@ -3,6 +3,7 @@
 mod cluster;
 mod encryption;
 mod install;
+mod migration;
 mod plugins;
 mod storage;
 pub mod support;

@@ -1,12 +1,11 @@
 //! `migrate cluster convert`, `fence`, `export` and `adopt`, judged by real etcd.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use etcd_client::GetOptions;
 use etcd_migrate::cluster::convert::{Conversion, convert};
-use etcd_migrate::error::Error;
 use etcd_migrate::member::disk::Disk;
 use etcd_migrate::member::{Kept, Layout, Member, Replay};
 use etcd_migrate::plan::Goal;
@@ -20,17 +19,6 @@ fn cluster_command(verb: &[&str], dirs: &[impl AsRef<Path>], flags: &[&str]) -> 
     command.arg("cluster").args(verb).args(flags);
     dirs.iter().for_each(|dir| _ = command.arg("--data-dir").arg(dir.as_ref()));
     run(&mut command)
-}
-
-/// The fixture's members, on the peer ports that its data names.
-fn nodes(fixture: &Fixture) -> Vec<Node> {
-    let node = |(n, dir): (usize, &PathBuf)| {
-        let name = format!("m{}", n + 1);
-        let listed = fixture.expected["members"].as_array().unwrap().iter().find(|member| member["name"] == name);
-        let peer_port = listed.unwrap()["peer_urls"][0].as_str().unwrap().rsplit(':').next().unwrap().parse().unwrap();
-        Node { name, peer_port, ..Node::new(dir) }.with(&["--heartbeat-interval=100", "--election-timeout=1000"])
-    };
-    fixture.dirs().iter().enumerate().map(node).collect()
 }
 
 /// The member's own HashKV and header, by its own etcdctl.
@@ -65,7 +53,8 @@ fn the_write_above_every_commit_index_survives_a_jump_of_three_minors() {
     cluster_command(&["convert"], &fixture.dirs(), &target).ok().says("already");
     assert_eq!(tree(fixture.root.path()), converted);
 
-    let servers = Node::start_all(&nodes(&fixture), Minor(3, 7));
+    let (_ports, nodes) = fixture.nodes();
+    let servers = Node::start_all(&nodes, Minor(3, 7));
     assert_is_the_fixture(&servers, &fixture);
     assert!(servers.iter().all(|server| value(server, "/acknowledged-last").is_some()));
     servers[0].etcdctl(&["put", "after", "1"]).ok();
@@ -75,7 +64,7 @@ fn the_write_above_every_commit_index_survives_a_jump_of_three_minors() {
 #[test]
 fn a_lagging_member_is_given_the_latest_state_and_one_that_missed_it_never_serves_its_own() {
     let fixture = Fixture::new("v3.4-cluster");
-    let (dirs, nodes) = (fixture.dirs(), nodes(&fixture));
+    let (dirs, (_ports, nodes)) = (fixture.dirs(), fixture.nodes());
     let before = tree(fixture.root.path());
     cluster_command(&["convert"], &dirs[..1], &["--target-version=3.5"]).exits(3).says("only 1 of the 3 voting");
     let stranger = Fixture::new("v3.4");
@@ -241,11 +230,7 @@ fn a_conversion_cut_off_anywhere_never_leaves_old_and_new_startable_and_a_rerun_
         let versions: Vec<_> = startable.map(|layout| load(layout).origin.version).collect();
         assert!(versions.windows(2).all(|pair| pair[0] == pair[1]), "cut at {cut}: {versions:?} could start");
 
-        // A process that another test is just starting shares this one's locks until its exec.
-        let is_locked = |error: &Error| error.message.contains("another migrate") || error.message.contains("in use");
-        let rerun =
-            || Some(convert(&layouts, &conversion(Disk::default()))).filter(|r| !r.as_ref().is_err_and(is_locked));
-        eventually("the locks", rerun).unwrap_or_else(|error| panic!("cut at {cut}: {error}"));
+        convert(&layouts, &conversion(Disk::default())).unwrap_or_else(|error| panic!("cut at {cut}: {error}"));
         for layout in &layouts {
             let member = load(layout);
             assert_eq!((member.origin.version, member.v3.history.revision), (Minor(3, 6), 284), "cut at {cut}");

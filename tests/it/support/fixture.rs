@@ -5,6 +5,9 @@ use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::etcd::Node;
 
 pub fn fixtures_dir() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")
@@ -33,6 +36,19 @@ impl Fixture {
     pub fn dirs(&self) -> Vec<PathBuf> {
         let dirs = self.expected["dirs"].as_array().unwrap();
         dirs.iter().map(|dir| self.root.path().join(dir["data_dir"].as_str().unwrap())).collect()
+    }
+
+    /// The members of a cluster, on the peer ports that its data names. Those are the caller's while it holds the guard.
+    pub fn nodes(&self) -> (MutexGuard<'static, ()>, Vec<Node>) {
+        static PORTS: Mutex<()> = Mutex::new(());
+        let node = |(n, dir): (usize, PathBuf)| {
+            let name = format!("m{}", n + 1);
+            let listed = self.expected["members"].as_array().unwrap().iter().find(|member| member["name"] == name);
+            let url = listed.unwrap()["peer_urls"][0].as_str().unwrap();
+            let node = Node { name, peer_port: url.rsplit(':').next().unwrap().parse().unwrap(), ..Node::new(dir) };
+            Node { initial_cluster: Some(node.cluster_entry()), ..node }
+        };
+        (PORTS.lock().unwrap_or_else(PoisonError::into_inner), self.dirs().into_iter().enumerate().map(node).collect())
     }
 }
 
