@@ -37,6 +37,11 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// An exported `ETCDCTL_ENDPOINTS` is no choice of target, but the flag is.
+    pub fn is_chosen_by_flag(&self) -> bool {
+        !self.endpoints.is_empty() && std::env::var("ETCDCTL_ENDPOINTS") != Ok(self.endpoints.join(","))
+    }
+
     /// A client that spreads its requests over all the endpoints.
     pub async fn connect(&self) -> Result<Client> {
         self.connect_to(&self.endpoints).await

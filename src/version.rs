@@ -41,6 +41,8 @@ pub enum Feature {
     /// Every patch release opens a db that stores no freelist.
     OptionalFreelist,
     CorruptAlarm,
+    /// Revoking a lease takes the right to write its keys. Earlier versions log an expiry with no user.
+    GuardedLeases,
     /// The HashKV and MoveLeader calls.
     HashKvAndMoveLeader,
     /// Keeps the time that a lease has left.
@@ -57,6 +59,10 @@ pub enum Feature {
     RejectsDirectoryTtlUpdate,
     /// Keeps `storageVersion` in the db, and can be downgraded while it runs.
     StorageVersion,
+    /// Can have more than one learner. Earlier versions log a second one, and reject it as they apply it.
+    ManyLearners,
+    /// Stores a lease's checkpoints without being told to.
+    StoredCheckpoints,
 }
 
 struct Release {
@@ -79,10 +85,15 @@ const RELEASES: &[Release] = {
         release(Minor(3, 0), &[Db], &[], 0),
         release(Minor(3, 1), &[EnforcedAuth, NotEqual], &[], 0),
         release(Minor(3, 2), &[OpenEndedPermissions, PutsThatKeep, SnapDbSwap], &[], 0),
-        release(Minor(3, 3), &[OptionalFreelist, CorruptAlarm, HashKvAndMoveLeader, RichTransactions], &[], 0),
+        release(
+            Minor(3, 3),
+            &[OptionalFreelist, CorruptAlarm, GuardedLeases, HashKvAndMoveLeader, RichTransactions],
+            &[],
+            0,
+        ),
         release(Minor(3, 4), &[LeaseCheckpoints, Learners, PasswordlessUsers], &[V2ApiByDefault], 0),
         release(Minor(3, 5), &[RaftStateInDb, HashedPasswords, V3ClusterEntries, RejectsDirectoryTtlUpdate], &[], 0),
-        release(Minor(3, 6), &[StorageVersion], &[V2Data, V2Membership], 32),
+        release(Minor(3, 6), &[StorageVersion, ManyLearners, StoredCheckpoints], &[V2Data, V2Membership], 32),
         release(Minor(3, 7), &[], &[V2ClusterEntries], 11),
     ]
 };

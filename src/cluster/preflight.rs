@@ -108,11 +108,15 @@ impl Preflight<'_> {
         let v2_data = goal.ends_v2_data(version) && self.has_v2_data(seen).await?;
         goal.check(seen, Facts { auth_enabled, v2_data })?;
 
-        let store = crate::online::Store::new(observer.client(leader).await?);
+        let connection = observer.connection_to(leader);
+        let store = crate::online::Store::connect(&connection).await?;
         let due = self.options.steps.due_online(&store, version, target.minor).await?;
         goal.site_steps = !due.is_empty();
-        if let Some((keyring, _)) = &self.options.rekey {
-            keyring.probe_writers()?;
+        match &self.options.rekey {
+            // The steps may move or change the very values that the check would read.
+            Some((keyring, _)) if goal.site_steps => keyring.probe_writers()?,
+            Some((keyring, options)) => online::check(&connection, keyring, options).await?,
+            None => {}
         }
         let (actions, names) = (forecast(goal, seen), goal.names());
         if let Some(Action::Halt(reason)) = actions.last() {

@@ -32,6 +32,7 @@ pub struct Rolled {
     pub version: Binary,
     pub moves: Vec<Move>,
     pub backup: Option<PathBuf>,
+    pub backup_lacks_v2_data: bool,
     pub comparison: Option<Comparison>,
     /// What the site steps and the re-encryption did.
     pub data_changes: Vec<String>,
@@ -54,7 +55,11 @@ impl Display for Rolled {
         self.comparison.iter().try_for_each(|comparison| write!(f, "; {comparison}"))?;
         writeln!(f, ".")?;
         self.data_changes.iter().try_for_each(|change| writeln!(f, "{}", change.trim_end()))?;
-        self.backup.iter().try_for_each(|file| writeln!(f, "The backup from before is {}.", shell_word(file)))
+        let what = match self.backup_lacks_v2_data {
+            true => "The v2 data has no backup. That of the v3 data alone",
+            false => "The backup from before",
+        };
+        self.backup.iter().try_for_each(|file| writeln!(f, "{what} is {}.", shell_word(file)))
     }
 }
 
@@ -80,6 +85,9 @@ pub async fn apply(file: &ClusterFile, options: &Options) -> Result<Rolled> {
     let (driver, observer) = (options.driver(file), Arc::new(options.observer(file)?));
     let (goal, state) = (options.goal(&driver)?, State::open(&file.state_dir)?);
     let flight = state.flight(file)?;
+    if let Some(flight) = flight {
+        check_still_ours(flight, &goal, &observer, &state).await?;
+    }
     let (moves, data_changes) = (Vec::new(), Vec::new());
     let mut roller = Roller {
         options,
@@ -92,7 +100,15 @@ pub async fn apply(file: &ClusterFile, options: &Options) -> Result<Rolled> {
         has_changed: flight.is_some(),
         has_checked: false,
         causes: Vec::new(),
-        rolled: Rolled { version: options.target, moves, backup: None, comparison: None, data_changes, seconds: 0.0 },
+        rolled: Rolled {
+            version: options.target,
+            moves,
+            backup: None,
+            backup_lacks_v2_data: false,
+            comparison: None,
+            data_changes,
+            seconds: 0.0,
+        },
     };
     let outcome = roller.run().await;
     // With a member still in flight, the lock keeps others away until its lease ends.
@@ -105,6 +121,25 @@ pub async fn apply(file: &ClusterFile, options: &Options) -> Result<Rolled> {
         Ok(()) => Ok(Rolled { seconds: started.elapsed().as_secs_f64(), ..roller.rolled }),
         Err(error) if roller.has_changed => Err(Error { kind: Kind::Failed, ..error }),
         Err(error) => Err(refusal(error)),
+    }
+}
+
+/// Refuses to go on with a member that an earlier run left in flight, if someone else has moved the cluster since.
+async fn check_still_ours(flight: Flight, goal: &Goal, observer: &Observer, state: &State) -> Result<()> {
+    let seen = observer.look().await.seen;
+    let Flight { from, to, member, .. } = flight;
+    if let Some(version) = seen.cluster_version().filter(|now| ![from.minor, to.minor].contains(now)) {
+        let name = goal.name(member);
+        return Err(Error::refused(format!(
+            "an earlier run left {name} between {from} and {to}, but the cluster is at {version}"
+        ))
+        .hint(format!("if {name} is running, delete {}", state.path().display())));
+    }
+    let Some(leader) = seen.leader() else { return Ok(()) };
+    // A cluster that cannot answer must not keep its member from being brought back.
+    match observer.promptly(leader, RollerLock::holder(observer, leader, state.owner())).await {
+        Err(error) if error.kind == Kind::Refused => Err(error),
+        _ => Ok(()),
     }
 }
 
@@ -256,7 +291,7 @@ impl Roller<'_> {
     }
 
     async fn run_steps(&mut self, voter: usize, from: Minor, to: Minor) -> Result<()> {
-        let store = crate::online::Store::new(self.observer.client(voter).await?);
+        let store = crate::online::Store::connect(&self.observer.connection_to(voter)).await?;
         let reports = self.options.steps.run_online(&store, from, to).await?;
         self.rolled.data_changes.extend(reports.iter().map(ToString::to_string));
         Ok(())
@@ -270,7 +305,7 @@ impl Roller<'_> {
         self.observer.ask(voter, "change the downgrade through", request).await.map(drop)
     }
 
-    async fn backup(&self, look: &Look) -> Result<PathBuf> {
+    async fn backup(&mut self, look: &Look) -> Result<PathBuf> {
         let seen = &look.seen;
         // A follower, to spare the leader; of the oldest version, so that either binary can restore the file.
         let voters = seen.reports().filter(|(member, _)| !seen.members[*member].learner);
@@ -278,7 +313,13 @@ impl Roller<'_> {
         let (source, report) = source.expect("a healthy cluster has voters");
         let time = jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ");
         let file = self.driver.file.state_dir.join(format!("backup-{time}-etcd-{}.db", report.version));
-        save::live(&self.observer.connection_to(source), &file, save::V2Data::Omit).await?;
+        let connection = self.observer.connection_to(source);
+        let mut saved = save::live(&connection, &file, save::V2Data::Refuse).await;
+        if saved.as_ref().is_err_and(|error| error.kind == Kind::Refused) {
+            self.rolled.backup_lacks_v2_data = true;
+            saved = save::live(&connection, &file, save::V2Data::Omit).await;
+        }
+        saved?;
         Ok(file)
     }
 }

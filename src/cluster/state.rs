@@ -54,6 +54,10 @@ impl State {
         Ok(state)
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn owner(&self) -> &str {
         &self.journal.owner
     }

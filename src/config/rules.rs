@@ -159,6 +159,9 @@ impl Pass<'_> {
         if name == "config-file" && !old.value.is_empty() {
             self.report(name, Action::Kept, "etcd reads its settings from that file alone, so translate it too");
         }
+        if name == "force-new-cluster" && !old.value.is_empty() && parse_bool(&old.value) != Some(false) {
+            self.report(name, Action::Kept, "at each start it drops every other member, so remove it");
+        }
         if name == FEATURE_GATES {
             return self.replace_gates(old);
         }

@@ -6,7 +6,8 @@ use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
+use base64::Engine;
+use base64::engine::general_purpose::{GeneralPurpose, PAD};
 use serde_json::Value;
 use zeroize::{Zeroize, Zeroizing};
 
@@ -14,6 +15,12 @@ use crate::error::{Error, Result};
 use crate::kubernetes::resource::Resource;
 use crate::plugin::provider::{Address, Api, Secret, Settings};
 use crate::text::printable;
+
+/// As Go's, which ignores the spare bits of the last character.
+const BASE64: GeneralPurpose =
+    GeneralPurpose::new(&base64::alphabet::STANDARD, PAD.with_decode_allow_trailing_bits(true));
+/// The units of time that Go knows.
+const TIME_UNITS: [&str; 7] = ["ns", "us", "µs", "ms", "s", "m", "h"];
 
 /// A name in a `resources` list. Either part may be `*`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -173,7 +180,7 @@ fn keys(body: &Node, lengths: &[usize]) -> Result<Vec<Settings>> {
         key.only(&["name", "secret"])?;
         let secret = key.field("secret");
         let encoded = Zeroizing::new(secret.text()?.replace(['\r', '\n'], ""));
-        let bytes = BASE64_STANDARD.decode(&*encoded).map_err(|_| secret.wrong("is not padded standard base64"))?;
+        let bytes = BASE64.decode(&*encoded).map_err(|_| secret.wrong("is not padded standard base64"))?;
         let bytes = Secret::new(bytes);
         let length = bytes.expose().len();
         if !lengths.is_empty() && !lengths.contains(&length) {
@@ -204,7 +211,11 @@ fn kms(body: &Node) -> Result<(Settings, Api)> {
     let timeout = if timeout.value.is_null() {
         Duration::from_secs(3)
     } else {
-        let parsed = timeout.value.as_str().and_then(|text| humantime::parse_duration(text).ok());
+        let is_gos = |text: &&str| {
+            text.split(|c: char| c.is_ascii_digit() || c == '.')
+                .all(|unit| unit.is_empty() || TIME_UNITS.contains(&unit))
+        };
+        let parsed = timeout.value.as_str().filter(is_gos).and_then(|text| humantime::parse_duration(text).ok());
         parsed.filter(|time| !time.is_zero()).ok_or_else(|| timeout.wrong("must be a positive time, such as 3s"))?
     };
     let socket = socket(endpoint.text()?).ok_or_else(|| endpoint.wrong("must be unix:///PATH or unix:///@NAME"))?;
@@ -335,6 +346,7 @@ mod tests {
             ("kms: {name: a, endpoint: 'unix://a.sock'}", "unix:///PATH"),
             ("kms: {name: a, endpoint: 'file:///a'}", "unix:///PATH"),
             ("kms: {name: a, endpoint: 'unix:///a', timeout: 0s}", "positive"),
+            ("kms: {name: a, endpoint: 'unix:///a', timeout: 3sec}", "such as 3s"),
             ("kms: {name: a, endpoint: 'unix:///a', cachesize: 0}", "other than 0"),
             ("kms: {name: 'a:b', endpoint: 'unix:///a', apiVersion: v2}", "must not contain"),
             ("kms: {name: a, endpoint: 'unix:///a'}, kms: {name: a, endpoint: 'unix:///b', apiVersion: v2}", "already"),
@@ -342,6 +354,15 @@ mod tests {
             assert_refused(with_entries(&format!("{{resources: [secrets], providers: [{provider}]}}")), cause);
         }
         assert_refused(read_text("SECRET"), "not an encryption configuration");
+    }
+
+    #[test]
+    fn a_typed_key_with_spare_bits_set_is_read_as_go_reads_it() {
+        let with_last = |last| {
+            let key = format!("{{name: a, secret: {}{last}=}}", "a".repeat(42));
+            with_entries(&format!("{{resources: [secrets], providers: [aescbc: {{keys: [{key}]}}]}}")).unwrap()
+        };
+        assert!(with_last('a') == with_last('Y'));
     }
 
     #[test]

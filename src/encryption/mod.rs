@@ -10,7 +10,6 @@ pub mod online;
 mod plaintext;
 mod reseal;
 mod residue;
-mod room;
 mod status;
 mod survey;
 mod watch;

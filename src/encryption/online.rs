@@ -8,11 +8,11 @@ use super::census::{Census, Version};
 use super::keyring::{Keyring, Pair};
 use super::survey::Survey;
 use super::watch::Past;
-use super::{Rewritten, Status, no_objects, room};
+use super::{Rewritten, Status, no_objects};
 use crate::client::Connection;
 use crate::error::{Error, Kind, Result};
 use crate::kubernetes::resource::DataPrefix;
-use crate::online::{Edit, Entry, Range, Rewriter, Store};
+use crate::online::{Edit, Entry, Range, Rewriter, Store, room};
 use crate::progress::Progress;
 use crate::text::{count, printable};
 
@@ -93,9 +93,7 @@ async fn prepare(connection: &Connection, keyring: &Keyring, options: &Options) 
         first.confirm_writers(keyring)?;
     }
     let needed = first.stale_cost + if options.all { first.encrypted_cost } else { 0 };
-    if needed > 0 {
-        room::check(connection, needed).await?;
-    }
+    room::check(&store, needed).await?;
     Ok((store, first))
 }
 
@@ -112,6 +110,8 @@ async fn passes(store: &Store, mut found: Survey, rekey: &mut Rekey<'_>) -> Resu
         }
         found = survey(store, rekey.keyring).await?;
     }
+    // What the API servers have written under a KMS's newer key would have looked stale, and been moved to the older.
+    block_in_place(|| rekey.keyring.probe_writers())?;
     match found.stale {
         0 => Ok(found),
         stale => Err(still_writing(&count(stale, "value"))),

@@ -3,9 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::keyring::{IDENTITY, Keyring, Reading, SlotId};
-use super::room;
 use crate::error::{Error, Result};
-use crate::online::Entry;
+use crate::online::{Entry, room};
 use crate::plugin::provider::Freshness;
 use crate::text::{printable, sample};
 
@@ -65,10 +64,10 @@ impl Survey {
         let folder = &entry.key[..entry.key.len() - inside];
         if !reading.is_current() {
             self.stale += 1;
-            self.stale_cost += room::cost(entry);
+            self.stale_cost += room::cost(&entry.key, &entry.value);
             self.stale_folders.insert(folder.to_vec());
         } else if reading.slot != IDENTITY {
-            self.encrypted_cost += room::cost(entry);
+            self.encrypted_cost += room::cost(&entry.key, &entry.value);
             self.encrypted_folders.insert(folder.to_vec());
         }
         self.of_unknown_age += u64::from(reading.freshness == Freshness::Unknown);

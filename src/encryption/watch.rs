@@ -5,10 +5,10 @@ use std::time::Duration;
 use etcd_client::{Client, GetOptions, WatchOptions};
 
 use super::census::{Census, Version};
-use super::room;
 use crate::client::request_failed;
 use crate::error::{Error, Result};
 use crate::online::Entry;
+use crate::online::room;
 use crate::text::printable;
 
 /// To serve a watch, etcd holds several copies in memory of every revision since its start.
@@ -46,7 +46,7 @@ impl Past {
 
     /// To be shown every live entry.
     pub fn weigh(&mut self, live: &Entry) {
-        self.live_cost += room::cost(live);
+        self.live_cost += room::cost(&live.key, &live.value);
         if live.mod_revision > self.oldest {
             self.recent_bytes += live.value.len() as u64;
         }

@@ -23,6 +23,8 @@ const WORD: usize = 8;
 /// What a disk writes whole or not at all.
 const SECTOR: usize = 512;
 const READ_AHEAD: usize = 256 << 10;
+/// How far past its apparent end a log is searched for records that were synced.
+const LONGEST_HOLE: usize = 1 << 20;
 
 /// `SEQUENCE-INDEX.wal`, where the index is that of the first entry that can be in the segment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -147,7 +149,10 @@ pub fn read_segment(path: &Path, last: bool, mut visit: impl FnMut(u64, Record<'
             segment.torn = head.iter().any(|byte| *byte != 0);
             let rest_of_sector = window.peek(SECTOR - offset as usize % SECTOR)?;
             let stray = if segment.torn { !last } else { rest_of_sector.iter().any(|byte| *byte != 0) };
-            return if stray || offset == 0 { Err(damaged("a record's length is missing")) } else { Ok(segment) };
+            if stray || offset == 0 {
+                return Err(damaged("a record's length is missing"));
+            }
+            return check_nothing_follows(&mut window, 0).map(|()| segment);
         };
         let (length, padding) = frame_lengths(word).ok_or_else(|| damaged("a record has an impossible length"))?;
         segment.padded |= padding > 0;
@@ -164,6 +169,7 @@ pub fn read_segment(path: &Path, last: bool, mut visit: impl FnMut(u64, Record<'
                 return Err(damaged("a record is cut short or fails its checksum"));
             }
             check_torn(&mut window, whole, segment.crc_after)?;
+            check_nothing_follows(&mut window, whole)?;
             return Ok(Segment { torn: true, ..segment });
         };
         segment.crc_after = raw.crc;
@@ -211,6 +217,34 @@ fn check_torn(window: &mut Window<'_>, whole: usize, crc: u32) -> Result<()> {
         && next.crc == crc32c::crc32c_append(stored, next.data)
     {
         return damaged("a record fails its checksum, and valid records follow it");
+    }
+    Ok(())
+}
+
+/// Tells the log's end from a block of zeros in its middle. etcd syncs after each batch of entries and its state, so an
+/// entry beyond those shows that all before them had reached the disk.
+fn check_nothing_follows(window: &mut Window<'_>, skipped: usize) -> Result<()> {
+    const SYNCED: [u64; 3] = [ENTRY, STATE, ENTRY];
+    let (path, offset) = (window.path, window.offset);
+    let bytes = window.peek(skipped.saturating_add(LONGEST_HOLE))?;
+    let mut rest = bytes.get(skipped..).unwrap_or_default();
+    let (mut crc, mut seen) = (None, 0);
+    // A record begins with the tag of its first field.
+    while let Some(start) = rest.get(WORD..).and_then(|behind| memchr::memchr(1 << 3, behind)) {
+        let (word, body) = rest[start..].split_first_chunk().expect("the tag lies behind it");
+        let length = frame_lengths(u64::from_le_bytes(*word)).map(|(length, _)| length);
+        let Some((raw, taken)) = raw_record(body).filter(|(_, taken)| Some(*taken) == length) else {
+            rest = &rest[start + 1..];
+            continue;
+        };
+        if crc.replace(raw.crc).is_none_or(|before| crc32c::crc32c_append(before, raw.data) != raw.crc) {
+            seen = 0;
+        }
+        seen += usize::from(raw.kind == SYNCED[seen]);
+        if seen == SYNCED.len() {
+            return Err(Error::damaged(path, offset, "records are missing here, and later ones were synced"));
+        }
+        rest = &body[taken..];
     }
     Ok(())
 }

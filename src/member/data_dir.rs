@@ -196,7 +196,7 @@ impl DataDir {
     fn stage_for(&mut self, member: &Member, target: Minor, version: Option<&VersionFile>) -> Result<Staged> {
         let raft = RaftFiles::encode(member, target)?;
         // The estimate errs on the high side and costs nothing; only if it does not fit is the true size worked out.
-        if check_space(&self.layout, raft.bytes() + member.v3.history.bytes() * 9 / 8).is_err() {
+        if check_space(&self.layout, &raft, member.v3.history.bytes() * 9 / 8).is_err() {
             Self::space_needed(&self.layout, member, target)?;
         }
         let staged = self.fence().and_then(|()| {
@@ -214,8 +214,8 @@ impl DataDir {
     /// The bytes that a rewrite takes and the bytes that are free. Refuses if it does not fit.
     pub fn space_needed(layout: &Layout, member: &Member, target: Minor) -> Result<(u64, u64)> {
         let db = if target.has(Feature::Db) { write::measure_db(member, target)?.bytes } else { 0 };
-        let needed = db + RaftFiles::encode(member, target)?.bytes();
-        check_space(layout, needed).map(|free| (needed, free))
+        let raft = RaftFiles::encode(member, target)?;
+        check_space(layout, &raft, db).map(|free| (db + raft.bytes(), free))
     }
 
     pub fn commit(&mut self, staged: Staged, original: Original) -> Result<()> {
@@ -274,9 +274,14 @@ impl Drop for DataDir {
     }
 }
 
-/// Returns the free space.
-fn check_space(layout: &Layout, needed: u64) -> Result<u64> {
-    let existing = layout.snap.ancestors().find(|dir| dir.exists()).unwrap_or(Path::new("."));
+/// Returns the free space beside the db.
+fn check_space(layout: &Layout, raft: &RaftFiles, db_bytes: u64) -> Result<u64> {
+    let free = check_space_in(layout, &layout.snap, raft.bytes() + db_bytes)?;
+    check_space_in(layout, &layout.wal, raft.wal.len() as u64).map(|_| free)
+}
+
+fn check_space_in(layout: &Layout, dir: &Path, needed: u64) -> Result<u64> {
+    let existing = dir.ancestors().find(|dir| dir.exists()).unwrap_or(Path::new("."));
     let stats = nix::sys::statvfs::statvfs(existing).map_err(std::io::Error::from).cannot("examine", existing)?;
     let free = stats.blocks_available().saturating_mul(stats.fragment_size());
     if free >= needed + SPARE_BYTES {

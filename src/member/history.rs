@@ -220,6 +220,12 @@ impl History {
         parallel::in_order(batches.len(), produce, |result| consume(result).map(|()| progress.advance(1)))
     }
 
+    /// Whether no other key has a row. Reads no further than the first that does, or than the first damage.
+    pub fn holds_only(&self, key: &[u8]) -> bool {
+        let mut batches = self.sources.iter().flat_map(|source| (0..source.batches()).map(|n| source.batch(n)));
+        batches.all(|batch| batch.is_ok_and(|batch| batch.rows().all(|row| row.kv.key == key)))
+    }
+
     /// Visits each row in revision order.
     pub fn for_each(&self, activity: &str, mut visit: impl FnMut(Row<'_>) -> Result<()> + Send) -> Result<()> {
         self.scan(activity, |batch| Ok(batch.into_owned()), |batch| batch.rows().try_for_each(&mut visit))

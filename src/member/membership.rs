@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::format::raft::{ConfChange, ConfChangeKind, ConfState, Id};
 use crate::format::v2::{Content, Node};
-use crate::version::Minor;
+use crate::version::{Feature, Minor};
 
 /// A member as the cluster knows it, with the names of etcd's JSON.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -109,10 +109,15 @@ impl Membership {
         let Promotion { promotes } = serde_json::from_slice(&change.context).ok()?;
         let others = self.members.iter().filter(|(other, _)| **other != id);
         let url_taken = others.flat_map(|(_, other)| &other.peer_urls).any(|url| peer.peer_urls.contains(url));
+        let one_learner_too_many = peer.learner
+            && self.members.values().any(|other| other.learner)
+            && !self.version.is_some_and(|version| version.has(Feature::ManyLearners));
         match (kind, self.members.get_mut(&id)) {
             (ConfChangeKind::Update, Some(known)) if !url_taken => known.peer_urls = peer.peer_urls,
             (ConfChangeKind::Add, Some(known)) if promotes && known.learner => known.learner = false,
-            (ConfChangeKind::Add | ConfChangeKind::AddLearner, None) if !promotes && !url_taken => {
+            (ConfChangeKind::Add | ConfChangeKind::AddLearner, None)
+                if !promotes && !url_taken && !one_learner_too_many =>
+            {
                 self.members.insert(id, Peer { id: id.0, ..peer });
             }
             _ => return Some(0),

@@ -35,6 +35,9 @@ use crate::error::{Error, Result};
 use crate::format::raft::{Entry, HardState, Id};
 use crate::format::v2;
 
+/// The key by which `cluster apply` keeps other rollers out. It is none of the cluster's data.
+pub const ROLLER_LOCK: &str = "/etcd-migrate/roller";
+
 /// Everything that a member holds. Only [`Backend::history`] is large, and it stays on disk.
 #[derive(Clone)]
 pub struct Member {
@@ -113,6 +116,10 @@ impl Member {
         let v2 =
             has_children(&[v2::KEYS]) || has_children(&[v2::AUTH, b"users"]) || has_children(&[v2::AUTH, b"roles"]);
         let v3 = &self.v3;
-        (v2, v3.history.revision > 1 || !v3.leases.is_empty() || !v3.auth.users.is_empty() || !v3.auth.roles.is_empty())
+        let has_keys = match v3.history.revision {
+            ..=1 => !v3.leases.is_empty(),
+            _ => !(v2 && v3.history.holds_only(ROLLER_LOCK.as_bytes())),
+        };
+        (v2, has_keys || !v3.auth.users.is_empty() || !v3.auth.roles.is_empty())
     }
 }

@@ -106,7 +106,7 @@ fn write_db(member: &Member, target: Minor, write_at: impl FnMut(u64, &[u8]) -> 
 pub(super) struct RaftFiles {
     name: SnapName,
     snap: [Vec<u8>; 3],
-    wal: Vec<u8>,
+    pub wal: Vec<u8>,
 }
 
 impl RaftFiles {

@@ -66,8 +66,7 @@ impl Run<'_> {
     /// Runs those that are due, reports them at position `at`, and returns their number.
     fn site_steps(&mut self, at: usize, in_v3: bool) -> Result<usize> {
         let (site, to) = (&self.goal.site, self.goal.minor());
-        let recorded = self.found.recorded.as_ref().filter(|recorded| recorded.fits(self.found.version));
-        let from = recorded.map_or(self.found.version, VersionFile::minor);
+        let from = self.found.recorded.as_ref().map_or(self.found.version, VersionFile::minor);
         // Even with no steps file, a rollback must not leave behind a step that belongs to the later version.
         if site.is_empty() && to >= from {
             return Ok(0);

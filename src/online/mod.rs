@@ -1,6 +1,7 @@
 //! Reads and rewrites keys on a running etcd, beside its other clients.
 
 mod rewrite;
+pub mod room;
 mod scan;
 
 use std::time::{Duration, Instant};
@@ -42,6 +43,7 @@ impl From<KeyValue> for Entry {
 /// A running cluster. Its requests ride out a short outage and an expired token.
 #[derive(Clone)]
 pub struct Store {
+    connection: Connection,
     client: Client,
     keys_per_second: Option<std::num::NonZeroU32>,
 }
@@ -55,15 +57,14 @@ impl Store {
             // Any answer will do, also "permission denied".
             outcome = match client.status().await {
                 Err(cause) if is_transient(&cause) => Err(cause),
-                _ => return Ok(Self::new(client)),
+                _ => Ok(()),
             };
+            if outcome.is_ok() {
+                break;
+            }
         }
         outcome.map_err(|cause| request_failed(format!("reach {}", connection.endpoints.join(",")), &cause))?;
-        Ok(Self::new(client))
-    }
-
-    pub fn new(client: Client) -> Self {
-        Self { client, keys_per_second: None }
+        Ok(Self { connection: connection.clone(), client, keys_per_second: None })
     }
 
     /// Limits how many keys [`Store::rewrite`] changes in a second.
@@ -89,6 +90,18 @@ impl Store {
     pub async fn version(&self) -> Result<Minor> {
         let status = self.retry(|| async { self.client.maintenance_client().status().await }).await;
         status.map_err(|cause| request_failed("get etcd's version", &cause))?.version().parse()
+    }
+
+    /// The lowest version that any member runs. Fails unless each of them answers at the URLs that it advertises.
+    pub async fn lowest_version(&self) -> Result<Minor> {
+        let list = self.retry(|| async { self.client.cluster_client().member_list().await }).await;
+        let list = list.map_err(|cause| request_failed("list the members", &cause))?;
+        let mut lowest = self.version().await?;
+        for member in list.members().iter().filter(|member| list.members().len() > 1 && !member.is_learner()) {
+            let connection = Connection { endpoints: member.client_urls().into(), ..self.connection.clone() };
+            lowest = lowest.min(Self::connect(&connection).await?.version().await?);
+        }
+        Ok(lowest)
     }
 
     pub async fn grant_lease(&self, ttl: Duration) -> Result<i64> {

@@ -41,6 +41,7 @@ pub struct Found {
     /// The cluster version.
     pub version: Minor,
     pub scope: Scope,
+    /// `None` also if it is stale.
     pub recorded: Option<VersionFile>,
     pub v2: V2Data,
     pub v3_in_use: bool,

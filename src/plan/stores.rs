@@ -31,6 +31,15 @@ pub fn decide(found: &Found, goal: &Goal) -> Result<(Storage, Vec<Step>), Blocke
     let stale = counts == Some(Etcd3) && v2.outside_prefix.is_none() && v2.accounts == 0;
     let choice = match (goal.v2_data, storage, counts) {
         _ if v2.is_empty() => V2Choice::Keep,
+        // The v2 store already holds what counts, as it does when this very command has run before.
+        (Some(V2Choice::Drop), Etcd2, Some(Etcd2)) if !found.v3_in_use => V2Choice::Keep,
+        (Some(V2Choice::Drop), Etcd2, Some(Etcd2)) => {
+            let reason = "--v2-data drop would delete the data that version.txt says counts";
+            return Err(Blocker::new(
+                reason,
+                "leave out --v2-data; if the v3 data is to replace it, delete version.txt",
+            ));
+        }
         (Some(choice), ..) => choice,
         (None, Etcd2, Some(Etcd2)) => V2Choice::Keep,
         (None, Etcd3, Some(Etcd2)) if v2.clashes.is_none() => V2Choice::Convert,

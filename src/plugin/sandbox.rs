@@ -72,10 +72,6 @@ impl<T> Sandbox<T> {
         Ok(Self { store, limits })
     }
 
-    pub fn data(&mut self) -> &mut T {
-        &mut self.store.data_mut().data
-    }
-
     pub fn memory_used(&self) -> usize {
         self.store.data().memory.used
     }

@@ -7,9 +7,8 @@ use tokio::task::block_in_place;
 use super::ledger::{Ledger, Record};
 use super::report::{Report, Targets, occupied};
 use super::task::{Stored, Task};
-use crate::encryption::{is_encrypted, label};
 use crate::error::{Error, Result};
-use crate::online::{Edit, Entry, Fate, Range, Store};
+use crate::online::{Edit, Entry, Fate, Range, Store, room};
 use crate::text::printable;
 
 fn stored(entry: &Entry) -> Stored<'_> {
@@ -63,21 +62,24 @@ pub async fn check_ahead(store: &Store, tasks: &[Task<'_>], ledger: &Ledger, fir
     Ok(())
 }
 
-/// Finds a veto, a failing plugin, a clash of keys, or a value that the API servers could not decrypt.
+/// Finds a veto, a failing plugin, a clash of keys, a value that the API servers could not decrypt, or a lack of room.
 pub async fn rehearse(store: &Store, task: &Task<'_>, record: Option<&Record>) -> Result<Report> {
     check(store, task, record).await?;
     let (mut report, mut targets, mut rekeyed) = (Report::new(task), Targets::default(), BTreeMap::new());
+    let mut growth = 0;
     let tally = |page: &[Entry]| {
         for (entry, edit) in page.iter().zip(edits(task, record, page)?) {
             report.add(&entry.key, &edit);
             targets.claim(&entry.key, &edit)?;
-            let replacement = if let Fate::Put { value, .. } = &edit.fate { Some(value) } else { None };
-            let values = replacement.into_iter().chain(edit.adds.iter().map(|(_, value)| value));
-            for provider in values.filter(|value| task.seals() && is_encrypted(value)).map(|value| label(value)) {
-                if provider != label(&entry.value) {
-                    rekeyed.entry(provider).or_insert_with(|| entry.key.clone());
+            let replacement = if let Fate::Put { value, .. } = &edit.fate { Some((&entry.key, value)) } else { None };
+            let old_use = task.key_use(&entry.key, &entry.value);
+            for (key, value) in replacement.into_iter().chain(edit.adds.iter().map(|(key, value)| (key, value))) {
+                growth += room::cost(key, value);
+                if let Some(new_use) = task.key_use(key, value).filter(|new| Some(new) != old_use.as_ref()) {
+                    rekeyed.entry(new_use).or_insert_with(|| entry.key.clone());
                 }
             }
+            growth += if edit.fate == Fate::Delete { room::cost(&entry.key, &[]) } else { 0 };
         }
         Ok(())
     };
@@ -88,23 +90,27 @@ pub async fn rehearse(store: &Store, task: &Task<'_>, record: Option<&Record>) -
             |entry: &Entry| targets.source_of(&entry.key).map_or(Ok(()), |from| Err(occupied(from, &entry.key)));
         each_page(store, task.writes.list(), &[], true, |page| page.iter().try_for_each(vacant)).await?;
     }
-    require_in_use(store, rekeyed).await.map(|()| report)
+    require_in_use(store, task, rekeyed).await?;
+    room::check(store, growth).await.map(|()| report)
 }
 
-/// One value under a key that a running API server lacks breaks its lists. A value that is under that key already shows
-/// that it has it. `providers` are labels, each with an etcd key that would move to it.
-async fn require_in_use(store: &Store, mut providers: BTreeMap<String, Vec<u8>>) -> Result<()> {
+/// One value under a key that a running API server lacks breaks its lists. A value of the same resource that is under
+/// that key already shows that it has it. `providers` are such uses of a key, each with an etcd key that would move to it.
+async fn require_in_use(store: &Store, task: &Task<'_>, mut providers: BTreeMap<String, Vec<u8>>) -> Result<()> {
     let mut scan = store.scan(Range::prefix(""));
     while let Some((provider, key)) = providers.first_key_value() {
         let Some(page) = scan.next_page().await? else {
             return Err(Error::refused(format!("nothing shows that the API servers can read {provider}"))
-                .note(format!("It is the config's first provider for {}, and no value is under it.", printable(key)))
+                .note(format!(
+                    "It is the config's first provider for {}, and no such value is under it.",
+                    printable(key)
+                ))
                 .hint(
                     "give every API server this config and update one such object, or pass the config that they have",
                 ));
         };
-        for entry in page.iter().filter(|entry| is_encrypted(&entry.value)) {
-            providers.remove(&label(&entry.value));
+        for seen in page.iter().filter_map(|entry| task.key_use(&entry.key, &entry.value)) {
+            providers.remove(&seen);
         }
     }
     Ok(())

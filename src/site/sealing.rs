@@ -11,15 +11,24 @@ use crate::text::printable;
 pub struct Keyrings(pub Vec<Keyring>);
 
 impl Keyrings {
-    /// Gives each value to the keyring with the longest prefix of its key, or else to the first.
-    fn each(&self, values: &[Pair], work: impl Fn(&Keyring, &[Pair]) -> Result<Vec<Vec<u8>>>) -> Result<Vec<Vec<u8>>> {
+    /// The keyring with the longest prefix of the key, or else the first.
+    fn owner(&self, key: &[u8]) -> usize {
         let prefix = |n: &usize| self.0[*n].prefix().as_str().as_bytes();
-        let owner =
-            |key: &[u8]| (0..self.0.len()).filter(|n| key.starts_with(prefix(n))).max_by_key(|n| prefix(n).len());
+        (0..self.0.len()).filter(|n| key.starts_with(prefix(n))).max_by_key(|n| prefix(n).len()).unwrap_or(0)
+    }
+
+    /// "aesgcm:k for secrets", if the value is encrypted. An API server's keys are configured by resource.
+    pub fn key_use(&self, key: &[u8], value: &[u8]) -> Option<String> {
+        let resource = self.0[self.owner(key)].prefix().resource(key).filter(|_| is_encrypted(value))?;
+        Some(format!("{} for {}", label(value), printable(resource.to_string())))
+    }
+
+    /// Gives each value to its keyring.
+    fn each(&self, values: &[Pair], work: impl Fn(&Keyring, &[Pair]) -> Result<Vec<Vec<u8>>>) -> Result<Vec<Vec<u8>>> {
         let mut results = vec![Vec::new(); values.len()];
         for (n, keyring) in self.0.iter().enumerate() {
             let (positions, own): (Vec<_>, Vec<Pair>) =
-                values.iter().copied().enumerate().filter(|(_, (key, _))| owner(key).unwrap_or(0) == n).unzip();
+                values.iter().copied().enumerate().filter(|(_, (key, _))| self.owner(key) == n).unzip();
             positions.into_iter().zip(work(keyring, &own)?).for_each(|(at, result)| results[at] = result);
         }
         Ok(results)

@@ -9,6 +9,7 @@ use super::ledger::{self, Record};
 use super::sealing::{self, Draft};
 use super::{Direction, Due, Steps};
 use crate::error::{Error, Result};
+use crate::member::ROLLER_LOCK;
 use crate::online::{Edit, Fate};
 use crate::plugin::batches;
 use crate::plugin::step::{self, Action, Change, Configured, NewKey, Plugin};
@@ -48,7 +49,8 @@ impl Prefixes {
 
     pub fn covers(&self, key: &[u8]) -> bool {
         let candidates = &self.0[..self.0.partition_point(|prefix| **prefix <= *key)];
-        candidates.last().is_some_and(|prefix| key.starts_with(prefix)) && !key.starts_with(ledger::PREFIX.as_bytes())
+        let is_ours = key.starts_with(ledger::PREFIX.as_bytes()) || key == ROLLER_LOCK.as_bytes();
+        candidates.last().is_some_and(|prefix| key.starts_with(prefix)) && !is_ours
     }
 
     pub fn list(&self) -> &[Vec<u8>] {
@@ -170,8 +172,9 @@ impl<'a> Task<'a> {
         self.reads.covers(key) && cursor.is_none_or(|cursor| cursor.awaits(key, create_revision))
     }
 
-    pub fn seals(&self) -> bool {
-        self.steps.keyrings.is_some()
+    /// See [`sealing::Keyrings::key_use`]. `None` also with no encryption config, when the step seals nothing.
+    pub fn key_use(&self, key: &[u8], value: &[u8]) -> Option<String> {
+        self.steps.keyrings.as_ref()?.key_use(key, value)
     }
 
     /// The lease that must be granted, and added to the step's record, before its edits are made.
@@ -318,11 +321,12 @@ mod tests {
     }
 
     #[test]
-    fn prefixes_cover_their_keys_but_never_the_ledger() {
+    fn prefixes_cover_their_keys_but_never_our_own() {
         let prefixes = Prefixes::new(&["/b/", "/a/x/", "/a/", "/b/", "/e"].map(Vec::from));
         assert_eq!(prefixes.list(), ["/a/", "/b/", "/e"].map(Vec::from));
         let covered = ["/a/", "/a/z", "/b/1", "/etc"].map(|key| prefixes.covers(key.as_bytes()));
-        let others = ["/", "/a", "/a0", "/c", "/etcd-migrate/steps/x"].map(|key| prefixes.covers(key.as_bytes()));
-        assert_eq!((covered, others), ([true; 4], [false; 5]));
+        let others =
+            ["/", "/a", "/a0", "/c", "/etcd-migrate/steps/x", ROLLER_LOCK].map(|key| prefixes.covers(key.as_bytes()));
+        assert_eq!((covered, others), ([true; 4], [false; 6]));
     }
 }

@@ -54,7 +54,7 @@ pub fn survey(member: &Member, scope: Scope, recorded: Option<VersionFile>, pref
     Ok(Found {
         version: version.supported()?,
         scope,
-        recorded,
+        recorded: recorded.filter(|recorded| recorded.fits(version)),
         v2: v2_data(member, prefix, v3_in_use)?,
         v3_in_use,
         v3_auth_enabled: v3.auth.enabled,

@@ -10,7 +10,7 @@ use super::{survey, v2_auth};
 use crate::error::Result;
 use crate::format::record::{KeyValue, Lease, Rev};
 use crate::format::v2::{Content, KEYS, Node};
-use crate::member::{Batch, Member, RowSource};
+use crate::member::{Batch, History, Member, ROLLER_LOCK, RowSource};
 use crate::text::{count, sample};
 
 /// Lease ids count up from here. etcd's own begin with a member's id, and any that is taken is skipped.
@@ -83,7 +83,7 @@ impl RowSource for Converted {
 
 /// `attach` is a directory, with its final slash, and the seconds that its keys get if they have no TTL.
 pub fn convert(member: &mut Member, attach: Option<(&[u8], i64)>, now: Timestamp) -> Result<Vec<String>> {
-    let merging = member.v3.history.revision > 1;
+    let merging = member.v3.history.revision > 1 && !member.v3.history.holds_only(ROLLER_LOCK.as_bytes());
     let clashes = if merging { survey::clashes(member)? } else { Vec::new() };
     let mut notes = v2_auth::to_v3(&member.v2, &mut member.v3.auth)?;
     let mut converted = Converted::default();
@@ -122,13 +122,15 @@ pub fn convert(member: &mut Member, attach: Option<(&[u8], i64)>, now: Timestamp
     }
 
     let index = keys.last().map_or(0, |key| key.rev.main).max(member.v2.index as i64);
-    let revision = if merging { number_above(member, index, keys)? } else { number_by_index(keys, index) };
+    let floor = index.max(member.v3.history.revision - 1);
+    let revision = if merging { number_above(member, index, keys)? } else { number_by_index(keys, floor) };
     converted.batches = Batch::cuts(converted.keys.iter().map(Key::stored_size));
     let history = &mut member.v3.history;
-    history.append(converted, revision);
     if !merging {
+        *history = History::default();
         history.compacted = Some(revision);
     }
+    history.append(converted, revision);
     Ok(notes)
 }
 

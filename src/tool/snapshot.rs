@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use crate::error::{Error, IoContext, Result};
+use crate::format::bolt::Bolt;
 use crate::format::trailer::sha256;
 pub use crate::format::trailer::{check_trailer, has_trailer};
 use crate::member::disk::{Disk, NewFile, Ownership, parent_of};
@@ -49,8 +50,8 @@ pub(super) struct Part {
 
 impl Part {
     pub fn create(destination: &Path) -> Result<Self> {
-        let replaceable =
-            |old: &std::fs::Metadata| old.is_file() && (old.len() == 0 || has_trailer(destination).unwrap_or(false));
+        let is_snapshot = || has_trailer(destination).unwrap_or(false) && Bolt::open(destination).is_ok();
+        let replaceable = |old: &std::fs::Metadata| old.is_file() && (old.len() == 0 || is_snapshot());
         if destination.metadata().is_ok_and(|old| !replaceable(&old)) {
             return Err(Error::refused(format!("{} exists and is not a snapshot", destination.display()))
                 .hint("name a new file, or an earlier snapshot to replace"));

@@ -16,7 +16,7 @@ pub struct Convert {
     #[arg(long, required = true, value_name = "DIR")]
     data_dir: Vec<PathBuf>,
     /// The members' --wal-dir, if they have one: as many as --data-dir, in the same order
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, env = "ETCD_WAL_DIR", value_name = "DIR")]
     wal_dir: Vec<PathBuf>,
     #[command(flatten)]
     goal: GoalFlags,
@@ -33,6 +33,9 @@ pub struct Export {
     /// What `migrate cluster fence` printed on another host; repeat it for each
     #[arg(long, value_name = "FILE")]
     receipt: Vec<PathBuf>,
+    /// Go ahead with the receipts of a quorum; no export may be made on a host that is left out
+    #[arg(long)]
+    allow_missing_members: bool,
     #[command(flatten)]
     conversion: Convert,
 }
@@ -79,7 +82,13 @@ pub fn convert(args: &Convert, output: &Output) -> Result<Verdict> {
 
 pub fn export(args: &Export, output: &Output) -> Result<Verdict> {
     let receipts = args.receipt.iter().map(|path| crate::yaml::read(path)).collect::<Result<Vec<_>>>()?;
-    output.print(&convert::export(&args.conversion.layouts()?, &receipts, &args.conversion.conversion()?, &args.file)?)
+    output.print(&convert::export(
+        &args.conversion.layouts()?,
+        &receipts,
+        args.allow_missing_members,
+        &args.conversion.conversion()?,
+        &args.file,
+    )?)
 }
 
 pub fn adopt(args: &Adopt, output: &Output) -> Result<Verdict> {

@@ -69,13 +69,11 @@ enum Data<'a> {
 
 impl Target {
     fn data(&self) -> Result<Data<'_>> {
-        let endpoints = self.connection.endpoints.join(",");
-        // An exported ETCDCTL_ENDPOINTS is no choice of target, but the flag is.
-        let flagged = !endpoints.is_empty() && std::env::var("ETCDCTL_ENDPOINTS").as_ref() != Ok(&endpoints);
+        let flagged = self.connection.is_chosen_by_flag();
         match (&self.data_dir, &self.snapshot) {
             (Some(dir), _) if !flagged => Ok(Data::Dir(dir)),
             (_, Some(file)) if !flagged => Ok(Data::Snapshot(file)),
-            (None, None) if !endpoints.is_empty() => Ok(Data::Cluster),
+            (None, None) if !self.connection.endpoints.is_empty() => Ok(Data::Cluster),
             _ => Err(Error::usage("name the data with exactly one of --data-dir, --snapshot and --endpoints")),
         }
     }

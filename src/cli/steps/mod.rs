@@ -149,9 +149,7 @@ pub fn run(Args { command }: Args, output: &Output) -> Result<Verdict> {
     if site.steps.is_none() && !matches!(command, Command::Status(_) | Command::Forget(_)) {
         return Err(Error::usage("no steps file was given").hint("pass --steps FILE"));
     }
-    // A flag beats a variable, so ETCDCTL_ENDPOINTS does not stand in the way of --data-dir.
-    let inherited = std::env::var("ETCDCTL_ENDPOINTS").unwrap_or_default();
-    if data_dir.is_some() && !["", &inherited].contains(&connection.endpoints.join(",").as_str()) {
+    if data_dir.is_some() && connection.is_chosen_by_flag() {
         return Err(Error::usage("--data-dir and --endpoints cannot be used together"));
     } else if data_dir.is_none() && connection.endpoints.is_empty() {
         return Err(Error::usage("no data was named").hint("pass --data-dir for a stopped member, or --endpoints"));

@@ -15,9 +15,11 @@ pub async fn run(command: &Command, steps: &Steps, connection: &Connection) -> R
     let mut live = LiveLedger::read(&store).await?;
     // While the cluster version is behind this member's, that version's steps are neither applied nor reverted.
     let member = store.version().await?;
-    let version = cluster_version(connection)
-        .await?
-        .map_or(member, |cluster| live.ledger.reached().map_or(cluster, |reached| reached.max(cluster)).min(member));
+    let cluster = match cluster_version(connection).await? {
+        Some(cluster) => cluster,
+        None => store.lowest_version().await.map_err(|error| error.within("cannot tell the cluster's version"))?,
+    };
+    let version = live.ledger.reached().map_or(cluster, |reached| reached.max(cluster)).min(member);
     Ok(match command.work(steps, &live.ledger, version)? {
         Work::Show(status) => Outcome::Status(status),
         Work::Rehearse(due) => {
@@ -37,7 +39,7 @@ async fn cluster_version(connection: &Connection) -> Result<Option<Minor>> {
     let http = Http::new(connection)?;
     let patience = connection.command_timeout.unwrap_or(Duration::from_secs(30));
     for endpoint in &connection.endpoints {
-        if let Ok(Ok(version)) = tokio::time::timeout(patience, http.cluster_version(endpoint)).await {
+        if let Ok(Ok(version @ Some(_))) = tokio::time::timeout(patience, http.cluster_version(endpoint)).await {
             return Ok(version);
         }
     }

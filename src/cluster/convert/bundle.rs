@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use super::receipt::most_advanced;
 use super::{Conversion, Converted, Mark, Receipt, Stopped, converted_already};
 use crate::error::{Error, Kind, Result};
-
 use crate::format::v2;
 use crate::member::disk::Disk;
 use crate::member::{Layout, Member, VersionFile};
+use crate::text::sample;
 use crate::tool::snapshot;
 use crate::version::{Feature, Storage};
 
@@ -33,8 +33,15 @@ struct Manifest {
     storage: Storage,
 }
 
-/// Fences the directories and writes the conversion to `file`. They and the `others` must make a quorum.
-pub fn export(layouts: &[Layout], others: &[Receipt], conversion: &Conversion, file: &Path) -> Result<Converted> {
+/// Fences the directories and writes the conversion to `file`. They and the `others` must be all the members, or with
+/// `allow_missing` a quorum.
+pub fn export(
+    layouts: &[Layout],
+    others: &[Receipt],
+    allow_missing: bool,
+    conversion: &Conversion,
+    file: &Path,
+) -> Result<Converted> {
     let mut members = Stopped::open_all(layouts, &conversion.disk)?;
     let mut receipts: Vec<_> = members.iter().map(|stopped| stopped.receipt.clone()).collect();
     // Handing over every host's receipt, this one's too, is the natural thing to do.
@@ -55,6 +62,13 @@ pub fn export(layouts: &[Layout], others: &[Receipt], conversion: &Conversion, f
     }
 
     let mut made = conversion.make(source, &receipts)?;
+    if !made.left_out.is_empty() && !allow_missing {
+        return Err(Error::refused(format!("there is no receipt from {}", sample(&made.left_out)))
+            .note(
+                "Only with every receipt is it certain that no other host exports too, and two results would diverge.",
+            )
+            .hint("add the receipts; for a member that is lost, and exports nothing, pass --allow-missing-members"));
+    }
     made.mark.exported = true;
     let VersionFile { version, storage } = made.report.target.clone();
     let manifest = Manifest { format: FORMAT, source: receipts[best].clone(), mark: made.mark, version, storage };

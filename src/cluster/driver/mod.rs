@@ -13,8 +13,8 @@ use self::commands::Hooks;
 use self::process::Process;
 use super::file::{ClusterFile, DriverKind};
 use super::roll::Binary;
-use crate::config::{Change, Release, Route};
-use crate::error::Result;
+use crate::config::{Action, Change, Release, Route};
+use crate::error::{Error, Result};
 
 pub struct Driver<'a> {
     pub file: &'a ClusterFile,
@@ -133,6 +133,18 @@ impl Driver<'_> {
             Deployment::Process(process) => process.exit_note(),
             _ => None,
         }
+    }
+}
+
+/// Refuses settings with which a restart by a driver would go wrong.
+fn check_restartable(changes: &[Change]) -> Result<()> {
+    let in_the_way = |change: &&Change| {
+        change.action == Action::Kept && matches!(&*change.setting, "force-new-cluster" | "config-file")
+    };
+    match changes.iter().find(in_the_way) {
+        Some(Change { setting, detail, .. }) => Err(Error::refused(format!("it runs with --{setting}: {detail}"))
+            .hint("restart it without that flag, or use the commands driver")),
+        None => Ok(()),
     }
 }
 

@@ -13,7 +13,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, geteuid};
 use serde::{Deserialize, Serialize};
 
-use super::{Changes, route};
+use super::{Changes, check_restartable, route};
 use crate::cluster::file::{ClusterFile, MemberEntry};
 use crate::cluster::roll::Binary;
 use crate::cluster::state;
@@ -167,7 +167,7 @@ impl<'a> Process<'a> {
             launch = next;
             all.extend(changes);
         }
-        Ok(all)
+        check_restartable(&all).map(|()| all)
     }
 
     pub fn remember(&self, runs: Binary) -> Result<()> {

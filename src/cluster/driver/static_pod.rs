@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::{Changes, release};
+use super::{Changes, check_restartable, release};
 use crate::cluster::roll::Binary;
 use crate::config::{Route, Translation, image_release, manifest_image, replace_file, translate_text};
 use crate::error::{Error, IoContext, Result};
@@ -66,7 +66,7 @@ impl StaticPod<'_> {
             images.push(manifest_image(&text)?);
             changes.extend(translation.changes);
         }
-        Ok((images, changes))
+        check_restartable(&changes).map(|()| (images, changes))
     }
 
     pub fn stop(&self) -> Result<()> {

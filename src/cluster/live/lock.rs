@@ -8,9 +8,9 @@ use tokio::task::JoinHandle;
 
 use super::Observer;
 use crate::error::{Error, Result};
+use crate::member::ROLLER_LOCK as KEY;
 use crate::text::printable;
 
-const KEY: &str = "/etcd-migrate/roller";
 const TTL: Duration = Duration::from_secs(60);
 
 pub struct RollerLock {

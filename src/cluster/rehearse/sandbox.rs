@@ -12,6 +12,8 @@ use crate::cluster::file::{ClusterFile, MemberEntry};
 use crate::cluster::preflight::Options;
 use crate::cluster::roll::health;
 use crate::error::{Error, IoContext, Result};
+use crate::member::ROLLER_LOCK;
+use crate::tool::compact::DEFAULT_QUOTA;
 
 /// Below the kernel's ephemeral ports, one of which a connection could take while its member is down.
 const PORTS: std::ops::Range<u16> = 22_000..32_000;
@@ -79,7 +81,7 @@ impl Sandbox {
                 crate::cluster::offline::restore(snapshot, member, peer_url, &initial_cluster, &token, script.from)?;
                 // The data may come from a cluster with more than the default quota.
                 let size = std::fs::metadata(snapshot).cannot("read", snapshot)?.len();
-                arguments.push(format!("--quota-backend-bytes={}", size * 2 + (2 << 30)));
+                arguments.push(format!("--quota-backend-bytes={}", size * 2 + DEFAULT_QUOTA));
             }
             arguments.extend(script.etcd_flags.iter().cloned());
             let launch = Launch {
@@ -95,6 +97,9 @@ impl Sandbox {
             launch.spawn(Some(sandbox.process_group()))?;
         }
         sandbox.wait_until_healthy(script, options).await?;
+        // A roll's own backup holds that roll's lock.
+        let unlock = async |mut client: etcd_client::Client| client.delete(ROLLER_LOCK, None).await;
+        options.observer(&sandbox.file)?.ask(0, "clear the roller's lock on", unlock).await?;
         Ok(sandbox)
     }
 

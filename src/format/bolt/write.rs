@@ -49,10 +49,6 @@ impl Leaves {
         leaves
     }
 
-    pub fn size(&self) -> u64 {
-        self.pages.len() as u64
-    }
-
     fn push_leaf<'a>(&mut self, pairs: impl ExactSizeIterator<Item = (&'a [u8], &'a [u8])> + Clone, flags: u32) {
         self.push_node(LEAF_PAGE, pairs.map(|(key, value)| (key, value, 0)), |offset, key, value, _| {
             let fields = [flags, offset, key, value].map(u32::to_le_bytes);

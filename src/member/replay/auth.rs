@@ -16,12 +16,13 @@ pub struct Caller<'a> {
     user: Option<&'a User>,
     /// Whether the token dates from after the last change to auth.
     current: bool,
+    pub version: Minor,
 }
 
 impl<'a> Caller<'a> {
     pub fn new(auth: &'a Auth, header: &Header, version: Minor) -> Self {
         let current = !version.has(Feature::EnforcedAuth) || header.auth_revision >= auth.revision.max(1);
-        Self { auth, user: auth.users.get(&header.user), current }
+        Self { auth, user: auth.users.get(&header.user), current, version }
     }
 
     pub fn is_admin(&self) -> bool {

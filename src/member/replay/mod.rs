@@ -6,7 +6,7 @@ mod keys;
 mod v2;
 mod v3;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::load::{Replay, Start};
 use super::membership::{Membership, Peer};
@@ -88,7 +88,8 @@ pub(super) fn replay(start: Start, how: Replay) -> Result<Member> {
         } else if let Request::V2(request) = &request
             && !request.is_cluster_entry()
         {
-            v2.apply(request, version)?;
+            // At each boot etcd replays all v2 entries by its own rules, and later requests rest on the result.
+            v2.apply(request, origin.version)?;
         } else if entry.index > membership_index {
             v2.store.index += change_membership(&mut membership, &request).expect("it was applied above");
         }
@@ -107,22 +108,34 @@ pub(super) fn replay(start: Start, how: Replay) -> Result<Member> {
 }
 
 /// The copy of the membership that the data's own etcd believes, and the index that it is current at.
+///
+/// Who votes is taken from raft's own configuration: `member update` clears the learner flag in both stores, and a
+/// promotion did not always reach the db.
 fn starting_membership(start: &Start) -> (Membership, u64) {
-    let db = &start.db;
+    let (db, raft) = (&start.db, start.snapshot.conf_state.as_ref());
     if db.membership.version.is_none_or(|version| version.has(Feature::V2Membership)) {
-        return (start.membership.clone().unwrap_or_default(), start.snapshot.index);
+        let mut membership = start.membership.clone().unwrap_or_default();
+        for peer in membership.members.values_mut() {
+            peer.learner |= raft.is_some_and(|raft| raft.learners.contains(&peer.id));
+        }
+        return (membership, start.snapshot.index);
     }
-    // 3.6 lists members from the db but counts votes by raft's own configuration, so a zombie is one that raft lacks.
+    // 3.6 lists members from the db, so a zombie is one that raft lacks.
     let mut membership = db.membership.clone();
-    let from_the_start = (start.snapshot.index == 0).then(Default::default);
-    if let Some(raft) = start.snapshot.conf_state.clone().or(from_the_start) {
-        let added = start.log.entries.iter().filter_map(|entry| match Request::parse(entry.borrowed())? {
-            Request::ConfChange(change) if change.kind() != ConfChangeKind::Remove => Some(change.member_id),
-            _ => None,
-        });
-        let in_raft: BTreeSet<_> = added.chain(raft.voters.iter().chain(&raft.learners).copied()).collect();
-        membership.members.retain(|id, _| in_raft.contains(&id.0));
-        membership.members.values_mut().for_each(|peer| peer.learner &= !raft.voters.contains(&peer.id));
+    if let Some(raft) = raft.cloned().or((start.snapshot.index == 0).then(Default::default)) {
+        let at_snapshot = |ids: Vec<u64>, learner| ids.into_iter().map(move |id| (id, learner));
+        let mut is_learner: BTreeMap<_, _> =
+            at_snapshot(raft.voters, false).chain(at_snapshot(raft.learners, true)).collect();
+        for entry in start.log.entries.iter().filter(|entry| entry.index <= db.consistent_index) {
+            if let Some(Request::ConfChange(change)) = Request::parse(entry.borrowed()) {
+                match change.kind() {
+                    ConfChangeKind::Add => _ = is_learner.insert(change.member_id, false),
+                    ConfChangeKind::AddLearner => _ = is_learner.entry(change.member_id).or_insert(true),
+                    ConfChangeKind::Remove | ConfChangeKind::Update => {}
+                }
+            }
+        }
+        membership.members.retain(|id, peer| is_learner.get(&id.0).map(|learner| peer.learner = *learner).is_some());
     }
     (membership, db.consistent_index)
 }

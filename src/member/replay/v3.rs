@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::format::record::{Access, Alarm, AlarmKind, KeyRange, Lease};
 use crate::format::request::{AlarmAction, Delete, Header, Operation, Put, Txn, V3};
 use crate::member::Backend;
-use crate::version::Minor;
+use crate::version::{Feature, Minor};
 
 /// Whether what a peer made of this request can depend on its patch release, or on chance.
 ///
@@ -50,7 +50,9 @@ impl Applier {
     pub fn apply(&mut self, header: &Header, request: &V3, version: Minor) -> Result<()> {
         let caller = Caller::new(&self.backend.auth, header, version);
         let admitted = self.admits(&caller, request, Checks::All);
-        if !admitted && self.admits(&caller, request, Checks::Original) {
+        // 3.0 enforces auth only until it restarts.
+        let may_be_open = self.backend.auth.enabled && !version.has(Feature::EnforcedAuth);
+        if !admitted && (may_be_open || self.admits(&caller, request, Checks::Original)) {
             // The files do not tell the patch release, and a guess would lose a write or let in a denied one.
             return Err(Error::refused("some patch releases of etcd deny this write and others apply it").hint(
                 "start the etcd that last ran here, write any key, and stop it cleanly; it then settles the entry",
@@ -100,7 +102,9 @@ impl Applier {
     }
 
     fn may_write_lease(&self, caller: &Caller<'_>, lease: i64) -> bool {
-        caller.is_admin() || self.keys.of_lease(lease).all(|key| caller.may(Access::Write, KeyRange::new(key, &[])))
+        !caller.version.has(Feature::GuardedLeases)
+            || caller.is_admin()
+            || self.keys.of_lease(lease).all(|key| caller.may(Access::Write, KeyRange::new(key, &[])))
     }
 
     fn change(&mut self, request: &V3, version: Minor) {
@@ -129,10 +133,12 @@ impl Applier {
             }
             V3::LeaseCheckpoint(request) => {
                 for checkpoint in &request.checkpoints {
-                    backend
-                        .leases
-                        .entry(checkpoint.id)
-                        .and_modify(|lease| lease.remaining_ttl = checkpoint.remaining_ttl);
+                    // One that etcd would not keep up to date would shorten the lease at every restart.
+                    let is_stored =
+                        |lease: &&mut Lease| version.has(Feature::StoredCheckpoints) || lease.remaining_ttl > 0;
+                    if let Some(lease) = backend.leases.get_mut(&checkpoint.id).filter(is_stored) {
+                        lease.remaining_ttl = checkpoint.remaining_ttl;
+                    }
                 }
             }
             V3::Alarm(change) if change.kind() != AlarmKind::None => {

@@ -136,6 +136,15 @@ impl Kms {
         }
     }
 
+    /// Starts the session, or fails if the KMS has gone over to another key since it began.
+    pub fn check_session(self: &Arc<Self>) -> Result<()> {
+        let (is_new, session, kms) = (!self.session.initialized(), self.session()?, self.clone());
+        if is_new || wait(async move { kms.probe().await })?.wrapped.key_id == session.wrapped.key_id {
+            return Ok(());
+        }
+        Err(self.error("has changed its key during this run"))
+    }
+
     pub fn wrap_all(self: &Arc<Self>, keys: Vec<Secret>) -> Result<Vec<Wrapped>> {
         let session = self.session()?;
         self.each(keys, move |kms, key| {

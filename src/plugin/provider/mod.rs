@@ -119,9 +119,9 @@ impl Provider {
         self.in_batches(values, |batch| self.call(|guest, store, settings| guest.call_open(store, settings, batch)))
     }
 
-    /// Makes a round trip through the KMS, if there is one. Its first use does so too.
+    /// Makes a round trip through the KMS, if there is one. Fails if its key has changed since its first use.
     pub fn probe(&self) -> Result<()> {
-        self.kms.as_ref().map_or(Ok(()), |kms| kms.session().map(drop))
+        self.kms.as_ref().map_or(Ok(()), Kms::check_session)
     }
 
     /// What the KMS said when it last declined to unwrap a key.

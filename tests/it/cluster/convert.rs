@@ -122,7 +122,8 @@ fn one_file_takes_a_cluster_across_hosts_from_3_6_back_to_3_4() {
     assert!(!cluster.nodes[2].spawn(Minor(3, 6)).comes_up(), "a fenced member must not start");
     export(0, &file, &[]).exits(3).says("a quorum is needed");
     export(2, &file, &[&first]).exits(3).says("the log to convert is that of m1");
-    (0..2).for_each(|_| _ = export(0, &file, &[&first, &third]).ok().says("cluster adopt"));
+    export(0, &file, &[&third]).exits(3).says("no receipt from m2");
+    (0..2).for_each(|_| _ = export(0, &file, &[&first, &third, "--allow-missing-members"]).ok().says("cluster adopt"));
     export(0, &format!("{file}2"), &[&third]).exits(3).says("converted already");
 
     cluster_command(&["convert"], &dirs, &["--target-version=3.5"]).exits(3).says("converted already");

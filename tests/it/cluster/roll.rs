@@ -2,12 +2,14 @@
 
 use std::os::unix::fs::symlink;
 
+use etcd_migrate::cluster::driver::find_process;
 use serde_json::json;
 
 use super::convert::{SECRET, encryption_flag};
-use super::harness::{Cluster, installed, write_script};
+use super::harness::{Cluster, installed, kill_member, write_script};
 use crate::support::etcd::program;
-use crate::support::{Minor, migrate, run};
+use crate::support::process::bin_dir;
+use crate::support::{Minor, migrate, migrate_to, run};
 
 #[test]
 fn the_plan_is_what_apply_does_and_the_leader_goes_last() {
@@ -31,6 +33,18 @@ fn the_plan_is_what_apply_does_and_the_leader_goes_last() {
     run(std::process::Command::new(program("etcdutl", Minor(3, 5))).args(["snapshot", "status", &backup])).ok();
     assert_eq!((cluster.get("kept").as_deref(), cluster.get("/etcd-migrate/roller")), (Some("yes"), None));
     cluster.apply("3.6", &[]).ok().says("already runs");
+    let mut rehearsal = migrate();
+    rehearsal.args(["cluster", "rehearse", "--members=1", "--from-version=3.5", "--target-version=3.5"]);
+    run(rehearsal.args(["--snapshot", &backup, "--bin-dir"]).arg(bin_dir())).ok();
+
+    // A record that is left from before the cluster moved on.
+    let (record, flight) = (
+        cluster.path("cluster.state/roll.json"),
+        json!({"from": "3.4.1", "to": "3.5.1", "repair": false, "phase": "started", "installed": "3.5.1", "undoing": false}),
+    );
+    std::fs::write(&record, json!({"owner": "old", "in_flight": ["m1", flight]}).to_string()).unwrap();
+    cluster.apply("3.6", &[]).exits(3).says("the cluster is at 3.6").says("roll.json");
+    std::fs::remove_file(record).unwrap();
 
     // A downgrade that someone enabled and did not want after all.
     let mut etcdctl = std::process::Command::new(program("etcdctl", Minor(3, 6)));
@@ -110,7 +124,7 @@ fn each_unmet_prerequisite_is_refused_before_any_member_stops() {
     cluster.enable_auth();
     refused("3.5", &[], "--user");
     refused("3.5", &["--user=root:root-pw"], "authentication on cannot roll");
-    assert!(etcd_migrate::cluster::driver::find_process(&cluster.nodes[0].data_dir).is_some());
+    assert!(find_process(&cluster.nodes[0].data_dir).is_some());
     cluster.assert_runs(4);
 }
 
@@ -154,6 +168,7 @@ fn site_steps_run_at_their_version_and_the_re_key_at_the_end() {
         json!({"name": "move", "plugin": "rename-prefix", "config": {"from": "/old/", "to": "/new/"}, "at": "3.6"});
     std::fs::write(cluster.path("steps.yaml"), json!({"steps": [step]}).to_string()).unwrap();
     let steps = format!("--steps={}", cluster.path("steps.yaml").display());
+    cluster.apply("3.7", &["--allow-downtime", &encryption_flag(&cluster), "--rekey"]).exits(3).says("--force");
     let log = cluster
         .apply("3.7", &["--allow-downtime", &steps, &encryption_flag(&cluster), "--rekey", "--force"])
         .ok()
@@ -168,4 +183,41 @@ fn site_steps_run_at_their_version_and_the_re_key_at_the_end() {
     cluster.apply("3.5", &["--allow-downtime", &steps]).ok();
     assert_eq!((cluster.get("/old/a").as_deref(), cluster.get("/new/a")), (Some("1"), None));
     cluster.assert_runs(5);
+}
+
+#[test]
+fn while_another_member_stays_down_no_second_one_is_stopped() {
+    let cluster = Cluster::start(3, 4, false, &[]);
+    let pids: Vec<_> = cluster.nodes.iter().map(|node| find_process(&node.data_dir).unwrap().to_string()).collect();
+    // The first 3.5 to start kills one of the members that still run.
+    let bin = cluster.path("bin");
+    std::fs::create_dir(&bin).unwrap();
+    let (pids, real) = (pids.join(" "), program("etcd", Minor(3, 5)));
+    let kill = format!("for pid in {pids}; do grep -q name /proc/$pid/cmdline && kill -9 $pid && break; done");
+    let script = format!("[ \"$1\" = --version ] || {{ {kill}; }}\nexec {} \"$@\"", real.display());
+    write_script(&bin.join(format!("etcd-{}", installed(5))), &script);
+    cluster.describe(json!({"bin_dir": bin}));
+
+    let log = cluster.apply("3.5", &["--timeout=15s"]).exits(1).says("is silent").stderr;
+    assert_eq!(log.lines().filter(|line| line.contains("INFO stop m")).count(), 1, "{log}");
+    assert_eq!(cluster.nodes.iter().filter_map(|node| find_process(&node.data_dir)).count(), 2);
+}
+
+#[test]
+fn a_member_that_would_drop_its_peers_at_its_next_start_is_refused() {
+    let cluster = Cluster::start(1, 5, false, &["--force-new-cluster"]);
+    cluster.apply("3.6", &["--allow-downtime"]).exits(3).says("runs with --force-new-cluster");
+}
+
+#[test]
+fn the_rollers_lock_does_not_make_v2_data_look_like_both_stores() {
+    let cluster = Cluster::start(1, 3, false, &[]);
+    let set = cluster.servers[0].http("/v2/keys/a", &["-XPUT", "-dvalue=1"]).ok().json();
+    cluster.apply("3.4", &["--allow-downtime"]).ok().says("The v2 data has no backup");
+    let dir = &cluster.nodes[0].data_dir;
+    kill_member(dir);
+    migrate_to(dir, "3.6", &["--v2-data=drop"]).exits(3).says("would leave nothing");
+    migrate_to(dir, "3.6", &["--target-storage=etcd3"]).ok();
+    let served = cluster.nodes[0].start(Minor(3, 6)).etcdctl(&["get", "/", "--prefix", "-wjson"]).ok().json();
+    assert_eq!((&served["count"], &served["kvs"][0]["mod_revision"]), (&1.into(), &set["node"]["modifiedIndex"]));
 }

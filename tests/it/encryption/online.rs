@@ -91,3 +91,19 @@ fn a_rewrite_that_would_fill_the_db_is_refused() {
         rewrite(etcd.url(), &config, &["--force"]).exits(3).says("of its quota of 3.0 MiB");
     }
 }
+
+#[test]
+fn a_kms_that_changes_its_key_during_the_run_is_no_success() {
+    let ((root, etcd), kms) = (fresh_etcd(), TestKms::start());
+    let config = config(root.path(), &[kms.provider("v2"), identity()]);
+    put_secrets(&etcd, 20, None);
+    std::thread::scope(|scope| {
+        let rekey = scope.spawn(|| rewrite(etcd.url(), &config, &["--force", "--rate", "10"]));
+        eventually("the first write", || {
+            (entries(&etcd, "/registry/secrets/default/s0", 0)[0].version() > 1).then_some(())
+        });
+        kms.state().key_id = "test-kek-2".into();
+        rekey.join().unwrap().exits(1).says("has changed its key");
+    });
+    rewrite(etcd.url(), &config, &["--force"]).ok().says("Rewrote 20 values");
+}

@@ -71,6 +71,8 @@ fn with_data_in_both_stores_the_operator_chooses_and_clashes_are_named() {
     let fixture = Fixture::new("v3.3-mixed");
     let (dir, expected) = (&fixture.path, &fixture.expected);
     migrate_to(dir, "3.4", &[]).exits(3).says("--v2-data").says("/_hidden, /file");
+    std::fs::write(dir.join("version.txt"), "2.3.7/etcd2").unwrap();
+    migrate_to(dir, "3.4", TO_V3).exits(3).says("no version.txt says which counts");
     std::fs::write(dir.join("version.txt"), "3.3.15/etcd3").unwrap();
     migrate_to(dir, "3.6", &[]).exits(3).says("version.txt speaks only for /registry");
     migrate_to(dir, "3.6", &["--v2-data", "keep"]).exits(3).says("cannot keep");

@@ -145,6 +145,16 @@ fn an_absurd_length_in_the_wal_is_not_taken_for_its_end() {
 }
 
 #[test]
+fn a_block_of_zeros_in_the_wal_is_not_taken_for_its_end() {
+    let whole = load(V2.with(".wal", |_| ()).path()).unwrap().0;
+    let size = V2.0.iter().rfind(|(path, _)| path.extension().is_some_and(|end| end == "wal")).unwrap().1.len();
+    for block in (size / 512).saturating_sub(20)..size / 512 - 3 {
+        let dir = V2.with(".wal", |bytes| bytes[block * 512..][..1024].fill(0));
+        assert!(loaded_or_located(dir.path()).is_none_or(|(member, _)| member.v2 == whole.v2), "block {block}");
+    }
+}
+
+#[test]
 fn a_db_older_than_its_snapshot_is_refused() {
     let fixture = Fixture::new("v3.4-pending-snapdb");
     shrink(&fixture.path);

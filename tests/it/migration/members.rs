@@ -139,3 +139,31 @@ fn v2_entries_left_in_the_wal_are_folded_away_for_3_6() {
     migrate_to(dir.path(), "3.6", &[]).ok().says("fold log entries");
     assert!(has(&node.start(Minor(3, 6)), "/v3"));
 }
+
+#[test]
+fn a_learner_stays_one_and_a_second_that_etcd_rejected_stays_out() {
+    for snapshot_count in ["--snapshot-count=1", "--snapshot-count=1000"] {
+        let dir = tempfile::tempdir().unwrap();
+        let node = Node::new(dir.path()).with(&[snapshot_count]);
+        let etcd = node.start(Minor(3, 4));
+        etcd.wait_for_own_version();
+        let unused_url = || Node::new("").peer_url();
+        let learner = block_on(async {
+            let mut client = etcd.client().await;
+            let learner = || Some(etcd_client::MemberAddOptions::new().with_is_learner());
+            let id = client.member_add([unused_url()], learner()).await.unwrap().member().unwrap().id();
+            let rejected = client.member_add([unused_url()], learner()).await.unwrap_err();
+            assert!(rejected.to_string().contains("too many learner"), "{rejected}");
+            // etcd forgets here that it is a learner; raft does not.
+            client.member_update(id, [unused_url()]).await.unwrap();
+            id
+        });
+        (0..4).for_each(|n| put(&etcd, &n.to_string()));
+        etcd.stop();
+        on_dir("compact", dir.path(), &[]).ok();
+        // With the learner for a voter it would have no quorum.
+        let members = content::identity(&node.start(Minor(3, 4)))["members"].take();
+        let learners: Vec<_> = list(&members).iter().filter(|member| member["is_learner"] == true).collect();
+        assert_eq!((list(&members).len(), &learners[0]["id"]), (2, &format!("{learner:x}").into()));
+    }
+}

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use etcd_migrate::member::disk::Disk;
-use etcd_migrate::member::{DataDir, Layout, Original, Replay};
+use etcd_migrate::member::{DataDir, Layout, Member, Original, Replay};
 use proptest::prelude::*;
 
 use super::content::{self, assert_same_list, assert_same_v3, v2_request};
@@ -76,6 +76,52 @@ fn v2_case(minor: Minor, seed: u64) {
     let (ours, theirs) = (node.start(minor), theirs.start(minor));
     assert_same_list(&content::v2(&ours, &[]), &expected, &format!("{minor}, seed {seed}"));
     assert_eq!(next_index(&ours), next_index(&theirs), "{minor}, seed {seed}");
+}
+
+#[test]
+fn a_lease_that_expired_with_auth_on_takes_its_keys_with_it() {
+    for minor in [Minor(3, 2), Minor(3, 3), Minor(3, 6)] {
+        let root = tempfile::tempdir().unwrap();
+        let node = Node::new(root.path().join("data"));
+        let etcd = node.start(minor);
+        Workload::new(1, minor).auth(&etcd, 0);
+        etcd.stop();
+        let (db, earlier) = (node.data_dir.join("member/snap/db"), root.path().join("db"));
+        std::fs::copy(&db, &earlier).unwrap();
+        let etcd = node.start(minor);
+        block_on(async {
+            let mut client = content::admin(&etcd).await;
+            let lease = client.lease_grant(2, None).await.unwrap().id();
+            client.put("/brief", "", Some(etcd_client::PutOptions::new().with_lease(lease))).await.unwrap();
+            while client.get("/brief", None).await.unwrap().count() > 0 {
+                tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+            }
+        });
+        let expected = content::v3(&etcd, None)["revision"].take();
+        drop(etcd);
+        std::fs::copy(&earlier, &db).unwrap();
+        let member = Member::load(&Layout::new(&node.data_dir, None), Replay::Safe).unwrap();
+        assert!(member.v3.leases.is_empty() && expected == member.v3.history.revision, "{minor}");
+    }
+}
+
+#[test]
+fn v2_entries_from_3_4_are_replayed_as_the_3_5_that_last_ran_did() {
+    let dir = tempfile::tempdir().unwrap();
+    let node = Node::new(dir.path());
+    let etcd = node.start(Minor(3, 4));
+    for request in ["/d?dir=true", "/d?dir=true&prevExist=true&ttl=99999", "/k?value=old"] {
+        v2_request(&etcd, request, &["-X", "PUT"]);
+    }
+    etcd.stop();
+    let etcd = node.start(Minor(3, 5));
+    etcd.wait_for_own_version();
+    let index = v2_request(&etcd, "/k?quorum=true", &[])["node"]["modifiedIndex"].take();
+    v2_request(&etcd, &format!("/k?value=new&prevIndex={index}"), &["-X", "PUT"]);
+    let expected = content::v2(&etcd, &[]);
+    etcd.stop();
+    rewrite(dir.path());
+    assert_same_list(&content::v2(&node.start(Minor(3, 5)), &[]), &expected, "after the upgrade");
 }
 
 proptest! {

@@ -66,7 +66,11 @@ fn steps_see_plaintext_and_a_real_api_server_reads_what_they_sealed() {
     migrate_to(site.dir(), V3_6, &["--steps", &site.file(), flags[0], flags[1]]).ok();
     let etcd = site.node.start(V3_6);
     assert!(values(&etcd)[SECRET].starts_with("k8s:enc:aesgcm:v1:o:"), "a value that was only read is not re-keyed");
-    site.steps(&[MOVE]).online(&["apply", flags[0], flags[1]]).ok();
+    // A ConfigMap under the new key says nothing of secrets.
+    site.steps(&[MOVE]).online(&["apply", flags[0], flags[1]]).exits(3).says("aesgcm:r for secrets");
+    let witness = ["-H", "Content-Type: application/json", "-d", r#"{"metadata":{"name":"witness"}}"#];
+    start(&etcd, &rotated).http("/api/v1/namespaces/kube-system/secrets", &witness).ok();
+    site.online(&["apply", flags[0], flags[1]]).ok();
     let stored = values(&etcd);
     for key in ["/registry/secrets/kube-public/a", "/registry/configmaps/kube-system/kubelet-config"] {
         assert!(stored[key].starts_with("k8s:enc:aesgcm:v1:r:"), "{key}");

@@ -298,3 +298,26 @@ fn a_run_outlasts_a_restart_of_an_authenticating_server() {
     assert!(log_at_exit(daemon).contains("200 keys added"));
     assert_eq!(read(&etcd), "v\n".repeat(200));
 }
+
+#[test]
+fn a_step_that_would_fill_the_db_is_refused() {
+    let site = Site::new();
+    let etcd = site.node.clone().with(&["--quota-backend-bytes=3145728"]).start(V3_5);
+    put_all(&etcd, numbered("/app/", 20, &"v".repeat(90_000)));
+    site.steps(&[RENAME]).online(&["apply"]).exits(3).says("of its quota of 3.0 MiB");
+    assert!(values(&etcd).keys().all(|key| key.starts_with("/app/")));
+}
+
+#[test]
+fn without_http_a_step_still_waits_for_the_oldest_member() {
+    let mut site = Site::new();
+    let nodes = Node::cluster(site.folder.path(), 2, None);
+    let mut members = Node::start_all(&nodes, V3_5);
+    put_all(&members[0], [("/app/a", "1")]);
+    members.remove(0).stop();
+    let http = format!("--listen-client-http-urls=http://127.0.0.1:{}", crate::support::process::free_port());
+    site.node = nodes[0].clone().with(&[&http]);
+    let upgraded = site.node.spawn(V3_6);
+    eventually("the upgraded member", || (upgraded.etcdctl(&["get", "x"]).code == 0).then_some(()));
+    site.steps(&[&with(RENAME, "at: 3.6")]).online(&["apply"]).ok().says("Nothing to do");
+}

@@ -27,7 +27,7 @@ fn our_restore(file: &Path, node: &Node, flags: &str) -> crate::support::Run {
 
 #[test]
 fn members_restored_by_either_tool_from_either_tools_snapshot_form_one_cluster() {
-    for minor in bootable().into_iter().filter(|minor| *minor >= Minor(3, 1)) {
+    for minor in bootable().into_iter().filter(|minor| *minor >= Minor(3, 0)) {
         println!("{minor}");
         let dir = tempfile::tempdir().unwrap();
         let [source, theirs, live, stopped, twin] =
@@ -173,4 +173,15 @@ fn a_snapshot_is_restored_for_older_and_newer_servers() {
     let node = Node::new(root.join("unknown"));
     our_restore(&fixture.path, &node, "--target-version 4.0").exits(3);
     assert!(!node.data_dir.exists());
+}
+
+#[test]
+fn a_file_that_only_has_the_size_of_a_snapshot_is_not_replaced() {
+    let fixture = Fixture::new("v3.5");
+    let key = fixture.root.path().join("key");
+    std::fs::write(&key, [7; 32]).unwrap();
+    run(crate::support::migrate().args(["snapshot", "save"]).arg(&key).arg("--data-dir").arg(&fixture.path))
+        .exits(3)
+        .says("not a snapshot");
+    assert_eq!(std::fs::read(key).unwrap(), [7; 32]);
 }

@@ -20,7 +20,7 @@ fn translate(file: &Path, target: impl ToString) -> Command {
 /// Those after 3.5 are then also translated back, so that the way down from their own words is covered.
 fn each_etcd_serves(template: &str, from: &str, configure: impl Fn(&mut Command, &Path), check: impl Fn(&Etcd)) {
     let installed = |minor| find("etcd", minor).unwrap();
-    let direct = bootable().into_iter().filter(|minor| *minor >= Minor(3, 1)).map(|minor| vec![minor]);
+    let direct = bootable().into_iter().filter(|minor| *minor >= Minor(3, 0)).map(|minor| vec![minor]);
     for path in direct.chain([vec![Minor::NEWEST, Minor(3, 5)]]) {
         let dir = tempfile::tempdir().unwrap();
         let pki = Pki::create(dir.path());

@@ -1,26 +1,26 @@
-//! Whether a running cluster has room for a second copy of the values that are to be rewritten.
+//! Whether a running cluster has room for the values that are to be written.
 
 use std::time::Duration;
 
+use super::Store;
 use crate::client::Connection;
 use crate::error::{Error, Result};
 use crate::http::{Http, quota_in_metrics};
-use crate::online::Entry;
 use crate::text::size;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// What one more revision of the entry adds to the db, erring on the high side: bbolt leaves pages part empty.
-pub(super) fn cost(entry: &Entry) -> u64 {
+/// What one more revision of a key adds to the db, erring on the high side: bbolt leaves pages part empty.
+pub fn cost(key: &[u8], value: &[u8]) -> u64 {
     const PAGE: usize = 4096;
     const ENVELOPE_AND_ROW: usize = 256;
-    let row = entry.key.len() + entry.value.len() + ENVELOPE_AND_ROW;
+    let row = key.len() + value.len() + ENVELOPE_AND_ROW;
     (row + row.min(PAGE)) as u64
 }
 
 /// A member that reaches its quota raises an alarm that makes the whole cluster read-only.
-pub(super) async fn check(connection: &Connection, needed: u64) -> Result<()> {
-    for endpoint in &connection.endpoints {
+pub async fn check(Store { connection, .. }: &Store, needed: u64) -> Result<()> {
+    for endpoint in connection.endpoints.iter().filter(|_| needed > 0) {
         match tokio::time::timeout(PATIENCE, usage(connection, endpoint)).await.ok().flatten() {
             Some((used, quota)) if used + needed > quota => {
                 let (used, needed, quota) = (size(used), size(needed), size(quota));
@@ -28,7 +28,7 @@ pub(super) async fn check(connection: &Connection, needed: u64) -> Result<()> {
                     "{endpoint} uses {used} of its quota of {quota}, and up to {needed} more is needed"
                 ))
                 .note("The old values stay until a compaction, and a full db makes the cluster read-only.")
-                .hint("compact etcd, raise its --quota-backend-bytes, or rewrite fewer resources at a time"));
+                .hint("compact etcd, raise its --quota-backend-bytes, or change fewer keys at a time"));
             }
             Some(_) => {}
             None => tracing::warn!("{endpoint} tells no quota; see that its db can grow by {}", size(needed)),
