@@ -49,6 +49,8 @@ pub struct Drift {
     pub zombies: Vec<Id>,
     /// Voters that the db has as learners.
     pub false_learners: Vec<Id>,
+    /// Members that the db has as removed. etcd 3.6 would tell them so, and they would exit.
+    pub false_removals: Vec<Id>,
     /// Whether the copy is wrong in any way, these included.
     pub any: bool,
 }
@@ -60,6 +62,7 @@ impl Drift {
             (peers.collect::<Vec<_>>(), membership.version)
         };
         let is_voter = |id| truth.members.get(id).is_some_and(|peer| !peer.learner);
+        let false_removals: Vec<_> = truth.members.keys().filter(|id| copy.removed.contains(id)).copied().collect();
         Self {
             zombies: copy.members.keys().filter(|id| !truth.members.contains_key(id)).copied().collect(),
             false_learners: copy
@@ -68,7 +71,10 @@ impl Drift {
                 .filter(|(id, p)| p.learner && is_voter(id))
                 .map(|(id, _)| *id)
                 .collect(),
-            any: essence(copy) != essence(truth) || !truth.removed.is_subset(&copy.removed),
+            any: essence(copy) != essence(truth)
+                || !truth.removed.is_subset(&copy.removed)
+                || !false_removals.is_empty(),
+            false_removals,
         }
     }
 }

@@ -99,7 +99,11 @@ pub fn verify(path: &Path, wal_dir: Option<&Path>) -> Result<Verified> {
     let drift = &origin.db_drift;
     if drift.any {
         let named = |what, ids: &Vec<_>| (!ids.is_empty()).then(|| format!("; {what}: {}", sample(ids)));
-        let details = [named("zombies", &drift.zombies), named("voters listed as learners", &drift.false_learners)];
+        let details = [
+            named("zombies", &drift.zombies),
+            named("voters listed as learners", &drift.false_learners),
+            named("members listed as removed", &drift.false_removals),
+        ];
         let details: String = details.into_iter().flatten().collect();
         let loss = "Nothing yet. From 3.6 etcd believes the db's copy, and could lose its quorum.";
         verified.fault(format!("the db's copy of the member list is wrong{details}"), loss, &rewrite);

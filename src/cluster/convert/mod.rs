@@ -208,7 +208,7 @@ impl Made {
                 .report
                 .steps
                 .iter()
-                .map(|step| [&[step.description.clone()], &step.notes[..]].concat().join("; "))
+                .map(|step| [std::slice::from_ref(&step.description), &step.notes[..]].concat().join("; "))
                 .collect(),
             revision: self.member.v3.history.revision,
             rekeyed: self.tally.map(|tally| tally.finish().to_string()),

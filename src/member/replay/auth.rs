@@ -38,6 +38,13 @@ impl<'a> Caller<'a> {
         let roles = self.user.iter().flat_map(|user| &user.roles).filter_map(|role| self.auth.roles.get(role));
         let mut grants: Vec<_> =
             roles.flat_map(|role| &role.permissions).filter(|grant| grant.allows(access)).collect();
+        if !self.version.has(Feature::OpenEndedPermissions) {
+            // It takes the `\0` that stands for "no end" for the lowest of all ends.
+            if range.end == [0] {
+                return grants.iter().any(|grant| !grant.range_end.is_empty() && *grant.key <= *range.start);
+            }
+            grants.retain(|grant| grant.range_end != [0]);
+        }
         grants.sort_by_key(|grant| &grant.key);
         let (mut covered_to, limit) = (range.start.to_vec(), range.limit());
         for grant in grants {

@@ -136,6 +136,7 @@ fn starting_membership(start: &Start) -> (Membership, u64) {
             }
         }
         membership.members.retain(|id, peer| is_learner.get(&id.0).map(|learner| peer.learner = *learner).is_some());
+        membership.removed.retain(|id| !membership.members.contains_key(id));
     }
     (membership, db.consistent_index)
 }

@@ -77,7 +77,7 @@ impl Chaos<'_> {
                 if fuse == 0 && faults > 0 {
                     (fuse, faults) = (self.dice.usize(2..10), faults - 1);
                     std::thread::sleep(Duration::from_millis(self.dice.u64(..60)));
-                    if faults % 2 == 0 { roller.kill().unwrap() } else { self.crash_a_member(pid) }
+                    if faults.is_multiple_of(2) { roller.kill().unwrap() } else { self.crash_a_member(pid) }
                 }
             }
             if roller.wait().unwrap().success() {

@@ -84,7 +84,7 @@ fn a_lagging_member_is_given_the_latest_state_and_one_that_missed_it_never_serve
     // It starts first, so that its elections have raised its term by the time that the others come.
     let mut missed = nodes[1].spawn(Minor(3, 5));
     eventually("its election", || missed.process.log().contains("is starting a new election").then_some(()));
-    let mut servers = vec![nodes[0].spawn(Minor(3, 5)), nodes[2].spawn(Minor(3, 5))];
+    let mut servers = [nodes[0].spawn(Minor(3, 5)), nodes[2].spawn(Minor(3, 5))];
     let count = |node: &Node, prefix: &str| {
         let options = GetOptions::new().with_prefix().with_serializable().with_count_only();
         block_on(async { node.connection().connect().await.ok()?.get(prefix, Some(options)).await.ok() })

@@ -120,7 +120,8 @@ fn v2_data_comes_back_the_same_from_the_newest_etcd_by_way_of_the_oldest_format(
     let ((found, new_expiries), (expected, old_expiries)) = (files(&content::v2(&etcd, &hidden)), files(nodes));
     assert_same_list(&found, &expected, "up and down");
     for (new, old) in new_expiries.into_iter().zip(old_expiries).filter(|(_, old)| old.is_some()) {
-        assert!((0..600).contains(&new.unwrap().duration_since(old.unwrap()).as_secs()));
+        // It is earlier where the key's directory expires first.
+        assert!(new.unwrap().duration_since(old.unwrap()).as_secs() < 600 && new.unwrap() > jiff::Timestamp::now());
     }
     assert_eq!(v2_request(&etcd, "/new/key", &[])["node"]["value"], "since");
 }

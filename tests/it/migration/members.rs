@@ -36,11 +36,12 @@ fn three_members_with_peer_tls_each_in_turn_go_up_minor_by_minor() {
     servers.iter().for_each(Etcd::wait_for_own_version);
     for target in [Minor(3, 5), Minor(3, 6), Minor(3, 7)] {
         // The way back is open while the others have not moved.
-        move_member(&mut servers, 0, target);
+        let first = move_member(&mut servers, 0, target);
+        // 3.5 took this member's peers for zombies while it replayed their joining, and 3.6 would shut them out.
+        assert!(target != Minor(3, 6) || first["steps"][0]["step"] == "rebuild-member-list", "{first}");
         move_member(&mut servers, 0, target.previous().unwrap());
         let actions: Vec<_> = (0..3).map(|n| move_member(&mut servers, n, target)["action"].clone()).collect();
-        // 3.5 logged v2 entries, which 3.7 cannot replay.
-        assert_eq!(actions[2], if target == Minor(3, 7) { "rewrite" } else { "record" });
+        assert!(target != Minor(3, 5) || actions == ["record"; 3], "{actions:?}");
         servers.iter().for_each(Etcd::wait_for_own_version);
     }
     for server in &servers {

@@ -227,7 +227,8 @@ fn lossy_proxy(port: u16, marker: &'static [u8]) -> (String, Arc<AtomicUsize>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (url, marked) = (format!("http://{}", listener.local_addr().unwrap()), Arc::new(AtomicUsize::new(0)));
     let counter = marked.clone();
-    let pump = |mut from: TcpStream, mut to: TcpStream, pass: Box<dyn Fn(&[u8]) -> bool + Send>| {
+    type Filter = Box<dyn Fn(&[u8]) -> bool + Send>;
+    let pump = |mut from: TcpStream, mut to: TcpStream, pass: Filter| {
         std::thread::spawn(move || {
             let mut buffer = vec![0; 1 << 20];
             while let Ok(length @ 1..) = from.read(&mut buffer)

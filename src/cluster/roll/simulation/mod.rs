@@ -54,6 +54,7 @@ fn case() -> impl Strategy<Value = Case> {
     )
 }
 
+#[expect(clippy::result_large_err, reason = "proptest's own type")]
 fn search(cases: u32, bug: Bug) -> Result<(), TestError<Case>> {
     let mut config = Config { failure_persistence: None, ..Config::default() };
     if std::env::var_os("PROPTEST_CASES").is_none() {
