@@ -100,7 +100,14 @@ pub fn request_failed(action: impl std::fmt::Display, error: &etcd_client::Error
         etcd_client::Error::TransportError(transport) => innermost(transport).unwrap_or_else(|| transport.to_string()),
         other => other.to_string(),
     };
-    Error::failed(format!("cannot {action}: {cause}"))
+    let hints = [
+        ("UnknownIssuer", "pass the CA that signed the server's certificate with --cacert"),
+        ("CertificateRequired", "the server wants a client certificate: pass --cert and --key"),
+        ("connection closed", "if the server uses TLS, its URL must begin with https://"),
+        ("InvalidContentType", "if the server does not use TLS, its URL must begin with http://"),
+    ];
+    let fitting = hints.into_iter().filter(|(symptom, _)| cause.contains(symptom));
+    fitting.fold(Error::failed(format!("cannot {action}: {cause}")), |error, (_, hint)| error.hint(hint))
 }
 
 /// Runs asynchronous work to its end. Commands that need no network never start a runtime.

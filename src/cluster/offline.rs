@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use super::file::MemberEntry;
 use super::roll::Binary;
 use crate::error::Result;
-use crate::member::disk::Disk;
-use crate::member::{DataDir, Layout, Member, Replay};
+use crate::member::disk::{Disk, Ownership};
+use crate::member::{DataDir, Layout, Member, Replay, VersionFile};
 use crate::migration;
 use crate::plan::Goal;
 use crate::text::printable_lines;
@@ -34,6 +34,18 @@ pub async fn repair(member: &MemberEntry, to: Binary, timeout: Duration) -> Resu
     let report = migration::run(&layout, &Goal::new(to.into()), Disk::default())?;
     tracing::debug!("{}", printable_lines(report.to_string().trim_end()));
     Ok(())
+}
+
+/// Keeps a `version.txt` true, where there is one.
+pub fn update_version_file(member: &MemberEntry, to: Binary) -> Result<()> {
+    let (layout, version) = (layout(member), to.into());
+    let path = layout.version_file();
+    match VersionFile::read(&layout)?.zip(Ownership::of(&path)) {
+        Some((old, owner)) if old.version != version => {
+            Disk::default().replace(&path, owner, VersionFile { version, ..old }.to_string().as_bytes())
+        }
+        _ => Ok(()),
+    }
 }
 
 pub fn restore(

@@ -1,5 +1,6 @@
 //! Carries the decision out: look, decide, record, act, and look again.
 
+use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use super::roll::{Action, Binary, Flight, Goal, Reason, Roll};
 use super::state::State;
 
 use crate::error::{Error, Kind, Result};
-use crate::text::{count, printable, printable_lines, shell_word};
+use crate::text::{count, printable, printable_lines, sample, shell_word};
 use crate::tool::save;
 use crate::version::Minor;
 
@@ -33,6 +34,8 @@ pub struct Rolled {
     pub moves: Vec<Move>,
     pub backup: Option<PathBuf>,
     pub backup_lacks_v2_data: bool,
+    /// The members on which a repair ran, and so may have kept an original.
+    pub repaired: BTreeSet<String>,
     pub comparison: Option<Comparison>,
     /// What the site steps and the re-encryption did.
     pub data_changes: Vec<String>,
@@ -55,6 +58,13 @@ impl Display for Rolled {
         self.comparison.iter().try_for_each(|comparison| write!(f, "; {comparison}"))?;
         writeln!(f, ".")?;
         self.data_changes.iter().try_for_each(|change| writeln!(f, "{}", change.trim_end()))?;
+        if !self.repaired.is_empty() {
+            let members = sample(&self.repaired);
+            writeln!(
+                f,
+                "A repair may have kept the old files of {members}; `migrate clean --data-dir D` deletes them."
+            )?;
+        }
         let what = match self.backup_lacks_v2_data {
             true => "The v2 data has no backup. That of the v3 data alone",
             false => "The backup from before",
@@ -105,6 +115,7 @@ pub async fn apply(file: &ClusterFile, options: &Options) -> Result<Rolled> {
             moves,
             backup: None,
             backup_lacks_v2_data: false,
+            repaired: BTreeSet::new(),
             comparison: None,
             data_changes,
             seconds: 0.0,
@@ -218,6 +229,9 @@ impl Roller<'_> {
                 self.driver.prepare(flight.member, flight.from)?;
             }
             self.has_changed = true;
+        }
+        if let Action::Repair { member, .. } = action {
+            self.rolled.repaired.insert(self.goal.name(member).into());
         }
         let landing = self.roll.flight;
         self.roll.begin(action);

@@ -146,6 +146,9 @@ impl Display for Findings {
         }
         let retirable = if self.retirable.is_empty() { "none".to_owned() } else { self.retirable.join(", ") };
         writeln!(f, "Keys that can be retired: {retirable}")?;
+        if self.stale.live == 0 && self.stale.history > 0 {
+            writeln!(f, "  Only history is under other keys, and needs them until it has been compacted.")?;
+        }
         if self.unreadable.is_empty() {
             return Ok(());
         }

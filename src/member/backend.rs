@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use prost::Message;
 
-use super::history::History;
+use super::history::{Compaction, History};
 use super::membership::{Membership, Peer};
 use crate::error::{Error, Result};
 use crate::format::bolt::Bolt;
@@ -113,7 +113,7 @@ impl Db {
         let (begun, finished) = db.compactions;
         if let Some(revision) = begun.max(finished) {
             db.backend.history.compact(revision);
-            db.backend.history.compaction_pending = begun > finished;
+            db.backend.history.compaction = if begun > finished { Compaction::Pending } else { Compaction::Finished };
         }
         Ok(db)
     }
@@ -181,7 +181,9 @@ pub(super) fn small_buckets(member: &super::Member, target: Minor) -> Buckets {
         let mut rev = Vec::new();
         Rev { main, sub: 0 }.encode(false, &mut rev);
         put(b"meta", b"scheduledCompactRev", &rev);
-        put(b"meta", b"finishedCompactRev", &rev);
+        if backend.history.compaction != Compaction::LeftToEtcd {
+            put(b"meta", b"finishedCompactRev", &rev);
+        }
     }
     if let Some(version) = membership.version {
         put(b"cluster", b"clusterVersion", version.stored().as_bytes());

@@ -56,6 +56,14 @@ impl<T: Default> ByKey<T> {
         self.values.iter().enumerate().map(|(n, value)| (self.name(n), value))
     }
 
+    /// Each key with its value here and in `other`. Two copies of one history have their keys in one order.
+    pub fn beside<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (&'a [u8], &'a T, Option<&'a T>)> {
+        self.iter().enumerate().map(|(n, (key, value))| {
+            let in_step = other.values.get(n).filter(|_| other.name(n) == key);
+            (key, value, in_step.or_else(|| other.get(key)))
+        })
+    }
+
     pub fn into_values(self) -> Vec<T> {
         self.values
     }

@@ -175,13 +175,22 @@ pub struct History {
     pub revision: i64,
     /// The oldest revision that can be read, if there was ever a compaction.
     pub compacted: Option<i64>,
-    /// Whether rows that `compacted` has made unreadable are still here. The writer drops them.
-    pub compaction_pending: bool,
+    pub compaction: Compaction,
+}
+
+/// What has become of the rows that [`History::compacted`] made unreadable.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Compaction {
+    Finished,
+    /// They are still here, and the writer drops them.
+    Pending,
+    /// They are still here, and are written as they are. etcd drops them when it starts.
+    LeftToEtcd,
 }
 
 impl Default for History {
     fn default() -> Self {
-        Self { sources: Vec::new(), revision: 1, compacted: None, compaction_pending: false }
+        Self { sources: Vec::new(), revision: 1, compacted: None, compaction: Compaction::Finished }
     }
 }
 
@@ -249,16 +258,18 @@ impl History {
     pub fn compact(&mut self, revision: i64) {
         self.compacted = Some(revision);
         self.revision = self.revision.max(revision);
-        self.compaction_pending = true;
+        self.compaction = Compaction::Pending;
     }
 
-    /// Without the rows that the last compaction made unreadable.
+    /// Without the rows that a pending compaction has made unreadable.
     pub fn with_compaction_finished(&self) -> Result<Self> {
-        let Some(revision) = self.compacted.filter(|_| self.compaction_pending) else { return Ok(self.clone()) };
+        let Some(revision) = self.compacted.filter(|_| self.compaction == Compaction::Pending) else {
+            return Ok(self.clone());
+        };
         // As etcd does, keep a deletion at the revision itself: a watch that starts there is owed it.
         let kept = self.newest_rows(revision, |_| true)?.into_iter();
         let kept = kept.filter(|(rev, tombstone)| !tombstone || rev.main == revision).map(|(rev, _)| rev);
-        Ok(Self { compaction_pending: false, ..self.only(kept.collect(), revision) })
+        Ok(Self { compaction: Compaction::Finished, ..self.only(kept.collect(), revision) })
     }
 
     /// The rows in `revs`, which is sorted, and those above `all_above`.

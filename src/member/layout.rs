@@ -80,6 +80,13 @@ impl Layout {
                 .hint("name the directory that etcd has as its --data-dir, which holds `member`"));
             }
         }
+        let holds_member = |name: &String| self.root.join(name).join("member/snap").is_dir();
+        if let Some(name) =
+            names_in(&self.root)?.into_iter().find(holds_member).filter(|_| !self.root.join("member").exists())
+        {
+            return Err(Error::refused(format!("{root} holds no etcd data itself, but its folder {name} does"))
+                .hint("name the directory that etcd has as its --data-dir, which holds `member`"));
+        }
         if !Self::new(&self.root, None).segments()?.is_empty() {
             return Err(Error::refused(format!("{} holds no WAL, but {root}/member/wal does", self.wal.display()))
                 .hint("leave out --wal-dir, and unset ETCD_WAL_DIR"));

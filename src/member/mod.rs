@@ -23,7 +23,7 @@ use std::path::Path;
 pub use backend::{Auth, Backend, Db};
 pub use by_key::ByKey;
 pub use data_dir::{DataDir, Original, Staged};
-pub use history::{Batch, Changes, History, Row, RowSource};
+pub use history::{Batch, Changes, Compaction, History, Row, RowSource};
 pub use kept::Kept;
 pub use layout::Layout;
 pub use load::Replay;

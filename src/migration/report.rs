@@ -171,7 +171,11 @@ impl Report {
     fn write_plan(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.found {
             Some(found) => writeln!(f, "Found   {found}")?,
-            None => writeln!(f, "Found   no etcd data")?,
+            None => writeln!(
+                f,
+                "Found   no etcd data in {}; if you expected some, check the path",
+                self.data_dir.display()
+            )?,
         }
         if self.found.is_some() {
             let state = if self.in_use { "in use, so stop etcd before the run" } else { "not in use" };
@@ -184,7 +188,8 @@ impl Report {
         match self.action {
             _ if !self.blockers.is_empty() => Ok(()),
             Action::None => writeln!(f, "Nothing to do: it is at {}.", self.target),
-            Action::Create | Action::Record => writeln!(f, "No rewrite is needed. {next} record {}.", self.target),
+            Action::Create => writeln!(f, "{next} prepare it for a new member of {}.", self.target),
+            Action::Record => writeln!(f, "No rewrite is needed. {next} record {}.", self.target),
             Action::Rewrite => writeln!(f, "{next} apply it."),
         }
     }
@@ -210,7 +215,9 @@ impl Report {
                 let (from, to) = (found.version, target.minor());
                 writeln!(f, "Checked {dir} and recorded {target}: etcd {to} starts on this {from} data as it is.")?;
             }
-            (_, None) => writeln!(f, "{dir} holds no etcd data; recorded {target}.")?,
+            (_, None) => {
+                writeln!(f, "{dir} holds no etcd data, so etcd will start a new member there; recorded {target}.")?
+            }
         }
         if target.storage == Storage::Etcd2 && !target.minor().has(Feature::V2ApiByDefault) {
             writeln!(f, "Start etcd with --enable-v2, or it will not serve the data.")?;

@@ -18,7 +18,8 @@ const MAX_NAME_CHARS: usize = 128;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
-    /// None when every step has been commented out.
+    /// None when every step has been commented out. The field itself is required: an empty file may be a failed copy.
+    #[serde(deserialize_with = "Option::deserialize")]
     steps: Option<Vec<Written>>,
 }
 

@@ -96,8 +96,8 @@ struct Summary {
 #[derive(Default)]
 struct KeySummary {
     now: Option<State>,
-    /// The revision and hash of its row at the oldest revision that both sides hold.
-    at_start: Option<(i64, u64)>,
+    /// The hash of its row at the oldest revision that both sides hold.
+    at_start: Option<u64>,
 }
 
 impl Summary {
@@ -105,18 +105,16 @@ impl Summary {
         let measure = |row: &Row<'_>| {
             (!row.is_marker() && row.kv.key.starts_with(prefix)).then(|| {
                 let state = State::of(row);
-                let fields = state.map_or([0; 4], |state| [state.created, state.modified, state.version, state.lease]);
-                let parts = [XxHash3_64::oneshot(row.kv.key), state.map_or(0, |state| state.value)];
-                let bytes =
-                    [parts.map(u64::to_le_bytes).as_flattened(), fields.map(i64::to_le_bytes).as_flattened()].concat();
-                (row.rev, state, XxHash3_64::oneshot(&bytes))
+                let fields = state.map_or([0; 5], |s| [s.value as i64, s.created, s.modified, s.version, s.lease]);
+                let key = XxHash3_64::oneshot(row.kv.key);
+                (row.rev, state, XxHash3_64::oneshot_with_seed(key, fields.map(i64::to_le_bytes).as_flattened()))
             })
         };
         let mut shared_rows = Vec::new();
         let keys = history.fold_by_key("comparing", measure, |key: &mut KeySummary, (rev, state, hash)| {
             key.now = state;
             if rev.main <= start {
-                key.at_start = state.map(|_| (rev.main, hash));
+                key.at_start = state.map(|_| hash);
             } else if rev.main <= end {
                 shared_rows.push((rev, hash));
             }
@@ -124,8 +122,11 @@ impl Summary {
         Ok(Self { keys, shared_rows })
     }
 
-    fn current(&self) -> BTreeMap<&[u8], State> {
-        self.keys.iter().filter_map(|(key, summary)| Some((key, summary.now?))).collect()
+    /// The keys that exist now, less those that `other` has alike.
+    fn current_unlike<'a>(&'a self, other: &'a Self) -> BTreeMap<&'a [u8], State> {
+        let unlike =
+            self.keys.beside(&other.keys).filter(|(_, ours, theirs)| ours.now != theirs.and_then(|key| key.now));
+        unlike.filter_map(|(key, summary, _)| Some((key, summary.now?))).collect()
     }
 }
 
@@ -144,7 +145,7 @@ pub fn diff(a: &Member, b: &Member, options: &Options) -> Result<Diff> {
     if converted {
         let values = [0, 1].map(|side| {
             let files = v2[side].iter().filter(|(_, state)| state.version > 0).map(|(key, state)| (&key[..], *state));
-            files.chain(v3[side].current()).map(|(key, state)| (key, state.value)).collect()
+            files.chain(v3[side].current_unlike(&v3[1 - side])).map(|(key, state)| (key, state.value)).collect()
         });
         comparer.maps("key", &values, printable, |_, _| "value".into());
         comparer
@@ -152,7 +153,9 @@ pub fn diff(a: &Member, b: &Member, options: &Options) -> Result<Diff> {
             .notes
             .push("v2 keys were compared with v3 keys, by value; leases and auth were not compared".into());
     } else {
-        comparer.maps("key", &[v3[0].current(), v3[1].current()], printable, |a, b| a.compare(b, "lease"));
+        comparer.maps("key", &[v3[0].current_unlike(&v3[1]), v3[1].current_unlike(&v3[0])], printable, |a, b| {
+            a.compare(b, "lease")
+        });
         comparer.maps("v2 key", &v2, printable, |a, b| a.compare(b, "expiry"));
         if start > end {
             comparer
@@ -196,10 +199,9 @@ fn v2_nodes(member: &Member, top: &[u8], prefix: &[u8]) -> BTreeMap<Vec<u8>, Sta
 
 fn divergence(sides: [&Member; 2], summaries: &[Summary; 2], start: i64) -> Result<Option<Divergence>> {
     let [a, b] = summaries;
-    let at_start = |summary: &Summary, key: &[u8]| summary.keys.get(key).and_then(|key| key.at_start);
-    let unequal =
-        a.keys.iter().chain(b.keys.iter()).map(|(key, _)| key).filter(|key| at_start(a, key) != at_start(b, key));
-    if let Some(key) = unequal.min() {
+    let both_ways = a.keys.beside(&b.keys).chain(b.keys.beside(&a.keys));
+    let unequal = both_ways.filter(|(_, ours, theirs)| ours.at_start != theirs.and_then(|key| key.at_start));
+    if let Some(key) = unequal.map(|(key, ..)| key).min() {
         return Ok(Some(Divergence { revision: start, or_earlier: true, key: printable(key) }));
     }
     let same = a.shared_rows.iter().zip(&b.shared_rows).take_while(|(a, b)| a == b).count();

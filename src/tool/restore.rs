@@ -12,7 +12,9 @@ use crate::format::raft::{Entry, HardState, Id, NORMAL_ENTRY};
 use crate::format::record::{KeyValue, Rev};
 use crate::format::request::V2;
 use crate::member::disk::Disk;
-use crate::member::{Changes, DataDir, Layout, Member, Membership, Original, Peer, Raft, Replay, VersionFile};
+use crate::member::{
+    Changes, Compaction, DataDir, Layout, Member, Membership, Original, Peer, Raft, Replay, VersionFile,
+};
 use crate::migration::prepare;
 use crate::plan::{Goal, Scope};
 use crate::text::{count, printable};
@@ -212,6 +214,8 @@ fn bump(member: &mut Member, amount: u64) -> Result<()> {
     marker.next_row().put(Rev { main: revision, sub: 0 }, &KeyValue::default());
     history.append(marker, revision);
     history.compact(revision);
+    // etcd indexes every key at boot anyway; doing so here too would take as long as the rest of the restore.
+    history.compaction = Compaction::LeftToEtcd;
     Ok(())
 }
 

@@ -34,9 +34,14 @@ impl Display for Saved {
 pub fn write(member: &Member, version: Minor, path: &Path) -> Result<Saved> {
     let mut part = Part::create(path)?;
     let written = write::db(member, version, &mut part.file)?;
-    let digest = File::open(&part.path).and_then(|mut db| sha256(&mut db, written.bytes)).cannot("read", &part.path)?;
-    part.file.append(digest.as_ref())?;
-    part.finish(|read| write::compare_db(member, read, written.digest))
+    let (digest, compared) = std::thread::scope(|scope| {
+        let digest = scope.spawn(|| File::open(&part.path).and_then(|mut db| sha256(&mut db, written.bytes)));
+        let compared =
+            Member::load_snapshot(&part.path).and_then(|read| write::compare_db(member, &read, written.digest));
+        (digest.join().expect("hashing does not panic"), compared)
+    });
+    part.file.append(digest.cannot("read", &part.path)?.as_ref())?;
+    part.finish(|_| compared)
 }
 
 /// A snapshot that does not have its name yet. Dropping it deletes it.

@@ -116,7 +116,7 @@ impl Driver<'_> {
             Deployment::StaticPod(pod) => pod.switch(to)?,
         };
         changes.iter().for_each(|change| tracing::info!("{}: {change}", self.file.members[member].name));
-        Ok(())
+        if self.is_local(member) { super::offline::update_version_file(&self.file.members[member], to) } else { Ok(()) }
     }
 
     pub async fn start(&self, member: usize, from: Binary, to: Binary) -> Result<()> {

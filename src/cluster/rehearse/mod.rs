@@ -45,8 +45,8 @@ pub async fn rehearse(script: &Script, mut options: Options) -> Result<Rehearsal
         let started = Instant::now();
         let outcome = match roller::apply(&sandbox.file, &options).await {
             Err(error) if error.kind != Kind::Failed && checks.is_empty() => return Err(error),
-            // The backup goes with the sandbox.
-            outcome => outcome.map(|rolled| roller::Rolled { backup: None, ..rolled }),
+            // The backup and the originals go with the sandbox.
+            outcome => outcome.map(|rolled| roller::Rolled { backup: None, repaired: Default::default(), ..rolled }),
         };
         let failed = outcome.is_err();
         checks.push(Check::new(format!("roll from {from} to {to}"), outcome, started.elapsed()));

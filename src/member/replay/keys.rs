@@ -12,33 +12,34 @@ use crate::member::history::{Changes, History};
 
 /// What the requests will ask about.
 #[derive(Default)]
-struct Interest<'a> {
-    keys: HashSet<&'a [u8]>,
+pub struct Interest {
+    keys: hashbrown::HashSet<Vec<u8>>,
     /// Starts and limits; sorted and disjoint once `merge_ranges` has run.
-    ranges: Vec<(&'a [u8], Option<&'a [u8]>)>,
+    ranges: Vec<(Vec<u8>, Option<Vec<u8>>)>,
     leases: HashSet<i64>,
+    /// With auth on, attaching a key to one of these takes the right to write all the lease's keys.
+    attached: HashSet<i64>,
+    changes_auth: bool,
     values: bool,
 }
 
-impl<'a> Interest<'a> {
-    fn add(&mut self, key: &'a [u8], end: &'a [u8]) {
+impl Interest {
+    fn add(&mut self, key: &[u8], end: &[u8]) {
         match end {
-            [] => drop(self.keys.insert(key)),
-            [0] => self.ranges.push((key, None)),
-            end => self.ranges.push((key, Some(end))),
+            [] => _ = self.keys.get_or_insert_with(key, <[u8]>::to_vec),
+            end => self.ranges.push((key.into(), KeyRange::new(key, end).limit())),
         }
     }
 
-    fn add_put(&mut self, put: &'a Put, guarded: bool) {
+    fn add_put(&mut self, put: &Put) {
         self.add(&put.key, &[]);
         self.values |= put.ignore_value;
-        // Attaching a key to a lease takes the right to write all the lease's keys.
-        self.leases.extend((guarded && put.lease != 0).then_some(put.lease));
+        self.attached.extend((put.lease != 0).then_some(put.lease));
     }
 
-    fn add_request(&mut self, request: &'a V3, guarded: bool) {
+    pub fn add_request(&mut self, request: &V3) {
         match request {
-            V3::Put(put) => self.add_put(put, guarded),
+            V3::Put(put) => self.add_put(put),
             V3::Delete(delete) => self.add(&delete.key, &delete.range_end),
             V3::LeaseRevoke(revoke) => drop(self.leases.insert(revoke.id)),
             V3::Txn(txn) => {
@@ -48,30 +49,30 @@ impl<'a> Interest<'a> {
                 }
                 for operation in txn.operations() {
                     match operation {
-                        Operation::Put(put) => self.add_put(put, guarded),
+                        Operation::Put(put) => self.add_put(put),
                         Operation::Delete(delete) => self.add(&delete.key, &delete.range_end),
                         _ => {}
                     }
                 }
             }
-            _ => {}
+            request => self.changes_auth |= request.changes_auth(),
         }
     }
 
     fn merge_ranges(&mut self) {
         self.ranges.sort();
         self.ranges.dedup_by(|(start, limit), (_, earlier)| {
-            let touches = earlier.is_none_or(|earlier| *start <= earlier);
+            let touches = earlier.as_ref().is_none_or(|earlier| *start <= *earlier);
             if touches {
-                *earlier = earlier.zip(*limit).map(|(a, b)| a.max(b));
+                *earlier = earlier.take().zip(limit.take()).map(|(a, b)| a.max(b));
             }
             touches
         });
     }
 
     fn covers(&self, kv: &KeyValue<'_>) -> bool {
-        let range = self.ranges[..self.ranges.partition_point(|(start, _)| *start <= kv.key)].last();
-        range.is_some_and(|(_, limit)| limit.is_none_or(|limit| kv.key < limit))
+        let range = self.ranges[..self.ranges.partition_point(|(start, _)| **start <= *kv.key)].last();
+        range.is_some_and(|(_, limit)| limit.as_deref().is_none_or(|limit| kv.key < limit))
             || self.keys.contains(kv.key)
             || self.leases.contains(&kv.lease)
     }
@@ -98,9 +99,10 @@ pub struct Keys {
 }
 
 impl Keys {
-    pub fn touched_by<'a>(requests: impl Iterator<Item = &'a V3>, history: &History, guarded: bool) -> Result<Self> {
-        let mut interest = Interest::default();
-        requests.for_each(|request| interest.add_request(request, guarded));
+    pub fn of(mut interest: Interest, history: &History, auth_enabled: bool) -> Result<Self> {
+        if auth_enabled || interest.changes_auth {
+            interest.leases.extend(&interest.attached);
+        }
         interest.merge_ranges();
         let mut keys = Self { revision: history.revision, keep_values: interest.values, ..Self::default() };
         if !(interest.keys.is_empty() && interest.ranges.is_empty() && interest.leases.is_empty()) {
@@ -125,7 +127,10 @@ impl Keys {
             value: if self.keep_values { kv.value.into() } else { Vec::new() },
         });
         let old = match live {
-            Some(live) => self.live.insert(key.into(), live),
+            Some(live) => match self.live.get_mut(key) {
+                Some(old) => Some(std::mem::replace(old, live)),
+                None => self.live.insert(key.into(), live),
+            },
             None => self.live.remove(key),
         };
         if let Some(old) = old.filter(|old| old.lease != 0) {

@@ -23,13 +23,13 @@ pub(super) fn replay(start: Start, how: Replay) -> Result<Member> {
     let id = Id(start.log.metadata.member_id);
     let last = start.log.last_index().max(snapshot);
 
-    // First only the membership, which decides how far the rest may go.
+    // First only the membership, which decides how far the rest may go, and which keys the rest will need.
     let (membership, membership_index) = starting_membership(&start);
     let mut committed = start.log.state.commit.max(in_db).max(snapshot);
     let (mut truth, mut db_copy) = (membership.clone(), start.db.membership.clone());
     let mut log_needs = BTreeSet::new();
     let mut log_version = start.membership.as_ref().and_then(|membership| membership.version);
-    let mut v3_requests = Vec::new();
+    let (mut interest, mut contested) = (keys::Interest::default(), None);
     for entry in &start.log.entries {
         let request = parse(entry)?;
         log_needs.extend(request.needs());
@@ -43,20 +43,19 @@ pub(super) fn replay(start: Start, how: Replay) -> Result<Member> {
                 change_membership(copy, &request).ok_or_else(|| start.log.unreadable(entry))?;
             }
         }
-        if let Request::V3(header, request) = request
+        if let Request::V3(_, request) = request
+            && how != Replay::Nothing
             && (in_db + 1..=committed).contains(&entry.index)
         {
-            v3_requests.push((entry.index, header, request));
+            interest.add_request(&request);
+            contested = contested.or(v3::peers_might_differ(&request, &start.db.backend).then_some(entry.index));
         }
     }
     let sole = truth.members.keys().eq([&id]);
 
     let applied = match how {
         Replay::Nothing => in_db.max(snapshot),
-        Replay::Safe if !sole => {
-            let contested = v3_requests.iter().find(|(.., request)| v3::peers_might_differ(request, &start.db.backend));
-            contested.map_or(committed, |(index, ..)| index - 1)
-        }
+        Replay::Safe if !sole => contested.map_or(committed, |index| index - 1),
         _ => committed,
     };
     let mut origin = Origin { sole, log_needs, log_version, snapshot_index: snapshot, ..Origin::new(&start.db, truth) };
@@ -68,19 +67,17 @@ pub(super) fn replay(start: Start, how: Replay) -> Result<Member> {
 
     let Start { snapshot: mark, v2, db, mut log, warnings, .. } = start;
     origin.warnings = warnings;
-    v3_requests.retain(|(index, ..)| *index <= applied);
-    let mut v3 = v3::Applier::new(db.backend, v3_requests.iter().map(|(.., request)| request))?;
-    let mut v3_requests = v3_requests.into_iter().peekable();
+    let mut v3 = v3::Applier::new(db.backend, interest)?;
     let (mut membership, mut v2, mut tail) = (membership, v2::Applier::new(v2), Vec::new());
+    // Parsed again and freed one by one, so that a long log is in memory only once.
     for entry in std::mem::take(&mut log.entries) {
-        let version = membership.version.unwrap_or(origin.version);
-        let request = match v3_requests.next_if(|(index, ..)| *index == entry.index) {
-            Some((_, header, request)) => {
-                v3.apply(&header, &request, version).map_err(|error| error.within(format!("entry {}", entry.index)))?;
-                Request::V3(header, request)
-            }
-            None => Request::parse(entry.borrowed()).expect("it was parsed above"),
-        };
+        let request = Request::parse(entry.borrowed()).expect("it was parsed above");
+        if let Request::V3(header, request) = &request
+            && (in_db + 1..=applied).contains(&entry.index)
+        {
+            let version = membership.version.unwrap_or(origin.version);
+            v3.apply(header, request, version).map_err(|error| error.within(format!("entry {}", entry.index)))?;
+        }
         if entry.index > applied {
             origin.tail_needs.extend(request.needs());
             origin.tail_version = origin.tail_version.max(version_set_by(&request));

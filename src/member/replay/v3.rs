@@ -1,7 +1,7 @@
 //! Requests to the db (`etcdserver/apply`, `etcdserver/txn`, `lease/lessor.go`).
 
 use super::auth::{self, Caller};
-use super::keys::Keys;
+use super::keys::{Interest, Keys};
 use crate::error::{Error, Result};
 use crate::format::record::{Access, Alarm, AlarmKind, KeyRange, Lease};
 use crate::format::request::{AlarmAction, Delete, Header, Operation, Put, Txn, V3};
@@ -37,9 +37,8 @@ enum Checks {
 }
 
 impl Applier {
-    pub fn new<'a>(backend: Backend, requests: impl Iterator<Item = &'a V3> + Clone) -> Result<Self> {
-        let guarded = backend.auth.enabled || requests.clone().any(V3::changes_auth);
-        Ok(Self { keys: Keys::touched_by(requests, &backend.history, guarded)?, backend })
+    pub fn new(backend: Backend, interest: Interest) -> Result<Self> {
+        Ok(Self { keys: Keys::of(interest, &backend.history, backend.auth.enabled)?, backend })
     }
 
     pub fn finish(mut self) -> Backend {
@@ -110,7 +109,11 @@ impl Applier {
     fn change(&mut self, request: &V3, version: Minor) {
         let backend = &mut self.backend;
         match request {
-            V3::Put(put) => self.run(&[&Operation::Put(put.clone())]),
+            V3::Put(put) => {
+                if self.can_put(put) {
+                    self.keys.put(put);
+                }
+            }
             V3::Delete(delete) => self.keys.delete(KeyRange::new(&delete.key, &delete.range_end)),
             V3::Txn(txn) => {
                 let mut chosen = Vec::new();
@@ -168,15 +171,17 @@ impl Applier {
         }
     }
 
+    fn can_put(&self, put: &Put) -> bool {
+        (put.lease == 0 || self.backend.leases.contains_key(&put.lease))
+            && (!(put.ignore_value || put.ignore_lease) || self.keys.exists(&put.key))
+    }
+
     /// Runs all the operations, or none if one would fail.
     fn run(&mut self, operations: &[&Operation]) {
         let readable = self.backend.history.compacted.unwrap_or(-1)..=self.keys.revision;
         let possible = operations.iter().all(|operation| match operation {
             Operation::Range(range) => range.revision == 0 || readable.contains(&range.revision),
-            Operation::Put(put) => {
-                (put.lease == 0 || self.backend.leases.contains_key(&put.lease))
-                    && (!(put.ignore_value || put.ignore_lease) || self.keys.exists(&put.key))
-            }
+            Operation::Put(put) => self.can_put(put),
             _ => true,
         });
         for operation in operations.iter().filter(|_| possible) {

@@ -183,6 +183,8 @@ fn site_steps_run_at_their_version_and_the_re_key_at_the_end() {
     cluster.apply("3.5", &["--allow-downtime", &steps]).ok();
     assert_eq!((cluster.get("/old/a").as_deref(), cluster.get("/new/a")), (Some("1"), None));
     cluster.assert_runs(5);
+    let recorded = std::fs::read_to_string(cluster.nodes[0].data_dir.join("version.txt")).unwrap();
+    assert_eq!(recorded, format!("{}/etcd3", installed(5)));
 }
 
 #[test]

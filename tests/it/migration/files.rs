@@ -160,6 +160,7 @@ fn a_missing_or_empty_directory_gets_a_version_file_and_a_wrong_one_does_not() {
     }
     let fixture = small_fixture();
     migrate_to(&fixture.path.join("member"), "3.6", &[]).exits(3).says("looks like the `member` directory");
+    migrate_to(fixture.root.path(), "3.6", &[]).exits(3).says("its folder data does");
     fs::create_dir(fixture.path.join("proxy")).unwrap();
     migrate_to(&fixture.path, "3.6", &[]).exits(3).says("etcd proxy");
 }

@@ -48,3 +48,14 @@ fn a_mistake_is_an_error_that_points_to_its_line() {
         site.offline(&["apply"]).exits(2).says(says).says("steps.yaml").says(&format!("line {line}"));
     }
 }
+
+#[test]
+fn an_empty_file_is_no_list_of_steps_and_a_no_break_space_is_named() {
+    let site = Site::holding(&[("/app/a", "1")]);
+    for (text, code, says) in
+        [("", 2, "steps.yaml"), (&FILE.replace("name: ", "name:\u{a0}"), 2, "U+00A0"), ("steps:\n", 0, "Nothing to do")]
+    {
+        site.write("steps.yaml", text);
+        site.offline(&["apply"]).exits(code).says(says);
+    }
+}
