@@ -9,14 +9,15 @@ use prost::Message;
 use super::history::{Compaction, History};
 use super::membership::{Membership, Peer};
 use crate::error::{Error, Result};
-use crate::format::bolt::Bolt;
+use crate::format::bolt::{Bolt, Pairs};
 use crate::format::raft::Id;
 use crate::format::record::{Alarm, AlarmKind, Lease, Rev, Role, User};
 use crate::version::{Feature, Minor};
 
 pub(super) const KEY_BUCKET: &[u8] = b"key";
-const SMALL_BUCKETS: [&[u8]; 9] =
-    [b"alarm", b"auth", b"authRoles", b"authUsers", b"cluster", b"lease", b"members", b"members_removed", b"meta"];
+pub(super) const LEASE_BUCKET: &[u8] = b"lease";
+const SMALL_BUCKETS: [&[u8]; 8] =
+    [b"alarm", b"auth", b"authRoles", b"authUsers", b"cluster", b"members", b"members_removed", b"meta"];
 
 /// Pairs by bucket.
 pub type Buckets = BTreeMap<Vec<u8>, BTreeMap<Vec<u8>, Vec<u8>>>;
@@ -86,8 +87,8 @@ impl Db {
         let mut db = Self { bolt: Some(bolt.clone()), ..Self::default() };
         let buckets = bolt.buckets()?;
         // bbolt has no checksums, and a bucket whose name was damaged must not pass for an empty one.
-        let known = buckets.iter().filter(|bucket| bucket.name == KEY_BUCKET || SMALL_BUCKETS.contains(&&*bucket.name));
-        if known.count() < buckets.len().min(SMALL_BUCKETS.len() + 1) {
+        let known = [&SMALL_BUCKETS[..], &[KEY_BUCKET, LEASE_BUCKET]].concat();
+        if buckets.iter().filter(|bucket| known.contains(&&*bucket.name)).count() < buckets.len().min(known.len()) {
             return Err(Error::damaged(&bolt.path, 0, "it lacks buckets that etcd makes, and has others"));
         }
         for bucket in buckets.iter().filter(|bucket| wanted(&bucket.name)) {
@@ -96,15 +97,21 @@ impl Db {
                 db.backend.history = History::stored(&bolt, tree)?;
                 continue;
             }
+            let (pairs, name) = (bolt.read_all(&tree)?, crate::text::printable(&bucket.name));
+            let stray =
+                |key| bolt.damaged_value(&tree, key, format!("holds an entry that does not belong in bucket `{name}`"));
+            if bucket.name == LEASE_BUCKET {
+                let lease = |(key, value)| {
+                    let lease = Lease::decode(value).ok().filter(|lease| lease.id.to_be_bytes() == key);
+                    lease.map(|lease| (lease.id, lease)).ok_or_else(|| stray(key))
+                };
+                db.backend.leases = pairs.iter().map(lease).collect::<Result<_>>()?;
+                continue;
+            }
             if !SMALL_BUCKETS.contains(&&*bucket.name) {
                 db.backend.foreign.entry(bucket.name.clone()).or_default();
             }
-            for (key, value) in bolt.read_all(&tree)?.iter() {
-                db.take(&bucket.name, key, value).ok_or_else(|| {
-                    let name = crate::text::printable(&bucket.name);
-                    bolt.damaged_value(&tree, key, format!("holds an entry that does not belong in bucket `{name}`"))
-                })?;
-            }
+            pairs.iter().try_for_each(|(key, value)| db.take(&bucket.name, key, value).ok_or_else(|| stray(key)))?;
         }
         if !bolt.is_unchanged()? {
             return Err(Error::failed(format!("{} was written to while it was being opened", bolt.path.display()))
@@ -141,10 +148,6 @@ impl Db {
                 self.membership.members.insert(Id::from_hex(key).filter(|id| id.0 == peer.id)?, peer);
             }
             (b"members_removed", _) => drop(self.membership.removed.insert(Id::from_hex(key)?)),
-            (b"lease", _) => {
-                let lease = Lease::decode(value).ok().filter(|lease| lease.id.to_be_bytes() == key)?;
-                backend.leases.insert(lease.id, lease);
-            }
             (b"alarm", _) => drop(backend.alarms.insert(Alarm::decode(key).ok()?)),
             (b"auth", b"authEnabled") => backend.auth.enabled = *[false, true].get(usize::from(*value.first()?))?,
             (b"auth", b"authRevision") => backend.auth.revision = number()?,
@@ -160,7 +163,16 @@ impl Db {
     }
 }
 
-/// Every bucket but `key`, as the etcd `target` expects them.
+/// In the order of their keys, in which negative ids come last.
+pub(super) fn lease_pairs(Backend { leases, .. }: &Backend) -> Pairs {
+    let mut pairs = Pairs::default();
+    for (id, lease) in leases.range(0..).chain(leases.range(..0)) {
+        pairs.push_with(|out| out.extend(id.to_be_bytes()), |out| lease.encode(out).expect("vectors grow"));
+    }
+    pairs
+}
+
+/// Every bucket but `key` and `lease`, as the etcd `target` expects them.
 pub(super) fn small_buckets(member: &super::Member, target: Minor) -> Buckets {
     let (backend, membership) = (&member.v3, &member.membership);
     let mut buckets = backend.foreign.clone();
@@ -197,7 +209,6 @@ pub(super) fn small_buckets(member: &super::Member, target: Minor) -> Buckets {
     }
     membership.members.iter().for_each(|(id, peer)| put(b"members", id.to_string().as_bytes(), &json(peer)));
     membership.removed.iter().for_each(|id| put(b"members_removed", id.to_string().as_bytes(), b"removed"));
-    backend.leases.iter().for_each(|(id, lease)| put(b"lease", &id.to_be_bytes(), &lease.encode_to_vec()));
     backend.alarms.iter().for_each(|alarm| put(b"alarm", &alarm.encode_to_vec(), b""));
 
     let auth = &backend.auth;

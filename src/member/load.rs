@@ -108,8 +108,9 @@ impl Start {
         let (path, snapshot) = (layout.snap.join(name.to_string()), snap.mark.clone());
         let db = db_for(layout, snapshot.index, db.clone())?;
         let (log, store) = std::thread::scope(|scope| {
-            let store = scope.spawn(|| snap.into_store(&path));
-            (read_log(layout, snapshot.index, &db), store.join().expect("the parser does not panic"))
+            let log = scope.spawn(|| read_log(layout, snapshot.index, &db));
+            let store = snap.into_store(&path);
+            (log.join().expect("the reader does not panic"), store)
         });
         let log = log?;
         let known = log.snapshots.iter().any(|mark| (mark.index, mark.term) == (snapshot.index, snapshot.term));

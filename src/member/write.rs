@@ -5,7 +5,7 @@ use std::path::Path;
 
 use twox_hash::XxHash3_128;
 
-use super::backend::{KEY_BUCKET, small_buckets};
+use super::backend::{KEY_BUCKET, LEASE_BUCKET, lease_pairs, small_buckets};
 use super::disk::{Disk, NewFile, Ownership};
 use super::layout::Layout;
 use super::{Batch, Member, Replay};
@@ -93,6 +93,8 @@ fn write_db(member: &Member, target: Minor, write_at: impl FnMut(u64, &[u8]) -> 
         writer.append(leaves)
     })?;
     writer.end_bucket(KEY_BUCKET)?;
+    writer.append(Leaves::pack(&lease_pairs(&member.v3)))?;
+    writer.end_bucket(LEASE_BUCKET)?;
     for (name, content) in small_buckets(member, target) {
         let mut pairs = Pairs::default();
         content.iter().for_each(|(key, value)| pairs.push(key, value));

@@ -152,6 +152,21 @@ fn kubernetes_protobuf_becomes_base64_and_leases_become_ttls_on_each_etcd_that_s
 }
 
 #[test]
+fn a_lease_with_a_negative_id_is_kept() {
+    let (dir, node) = written(Minor(3, 5), |etcd| {
+        block_on(async {
+            let mut client = etcd.client().await;
+            for id in [-7, 7] {
+                client.lease_grant(9000, Some(etcd_client::LeaseGrantOptions::new().with_id(id))).await.unwrap();
+            }
+        });
+    });
+    migrate_to(dir.path(), "3.7", &[]).ok();
+    let leases = content::v3(&node.start(Minor(3, 7)), None)["leases"].take();
+    assert_eq!([&leases[0]["id"], &leases[1]["id"]], ["-7", "7"]);
+}
+
+#[test]
 fn what_v2_cannot_hold_is_refused_by_name() {
     let (dir, _) = written(Minor(3, 5), |etcd| {
         let values: [(&str, &[u8]); 7] = [

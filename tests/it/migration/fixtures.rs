@@ -25,8 +25,9 @@ fn judge(name: &str, target: Minor, storage: &str, flags: &[&str], check: impl F
     etcd.wait_for_own_version();
     check(&etcd, &fixture.expected, &context);
 
+    // Twice, because up to 3.4.20 a sole member answers a write just before it has logged it.
     if storage == "etcd2" {
-        v2_request(&etcd, "/written?value=after", &["-X", "PUT"]);
+        (0..2).for_each(|_| _ = v2_request(&etcd, "/written?value=after", &["-X", "PUT"]));
         drop(etcd);
         assert_eq!(v2_request(&node.start(target), "/written?quorum=true", &[])["node"]["value"], "after", "{context}");
     } else {
@@ -35,7 +36,7 @@ fn judge(name: &str, target: Minor, storage: &str, flags: &[&str], check: impl F
         members.iter_mut().for_each(|member| _ = member.as_object_mut().unwrap().remove("client_urls"));
         let ids = json!({"cluster_id": expected["cluster_id"], "member_id": expected["dirs"][0]["member_id"], "members": members});
         assert_eq!(content::identity(&etcd), ids, "{context}");
-        block_on(async { admin(&etcd).await.put("/written", "after", None).await.unwrap() });
+        (0..2).for_each(|_| _ = block_on(async { admin(&etcd).await.put("/written", "after", None).await.unwrap() }));
         drop(etcd);
         let etcd = node.start(target);
         let read = block_on(async { admin(&etcd).await.get("/written", None).await.unwrap() });

@@ -50,8 +50,8 @@ fn three_members_with_peer_tls_each_in_turn_go_up_minor_by_minor() {
     let hashes: Vec<_> = servers.iter().map(|server| content::v3(server, None)["hashkv"].clone()).collect();
     assert!(hashes.iter().all(|hash| *hash == hashes[0]));
 
-    servers.remove(2).stop();
-    let dir = &nodes[2].data_dir;
+    servers.remove(0).stop();
+    let dir = &nodes[0].data_dir;
     on_dir("undo", dir, &["--discard-writes"]).exits(3).says("one member of several");
     migrate_to(dir, "3.6", &[]).exits(3).says("migrate cluster apply");
     migrate_to(dir, "3.4", &[]).exits(3).says("migrate cluster convert");

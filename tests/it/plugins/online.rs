@@ -305,6 +305,8 @@ fn a_step_that_would_fill_the_db_is_refused() {
     let site = Site::new();
     let etcd = site.node.clone().with(&["--quota-backend-bytes=3145728"]).start(V3_5);
     put_all(&etcd, numbered("/app/", 20, &"v".repeat(90_000)));
+    // Commits the db, whose size is otherwise a moment behind.
+    etcd.etcdctl(&["defrag"]).ok();
     site.steps(&[RENAME]).online(&["apply"]).exits(3).says("of its quota of 3.0 MiB");
     assert!(values(&etcd).keys().all(|key| key.starts_with("/app/")));
 }
