@@ -163,6 +163,13 @@ fn a_site_adds_or_replaces_a_provider_with_a_file() {
 
     assert_eq!(label(&seal(&with_plugin("aesgcm", keyed("aesgcm", "a", 1)).unwrap(), 1)[0]), "labelled:a");
     assert!(with_plugin("aes-gcm", keyed("aesgcm", "a", 1)).err().unwrap().message.contains("is not used"));
+
+    let fixture = kubernetes();
+    let flag = format!("--provider=labelled={}", fixtures_dir().join("plugins/example-labelled.wasm").display());
+    let config = config(dir.path(), &[keyed("labelled", "a", 1), identity()]);
+    rewrite(&fixture.path, &config, &[]).exits(2).says("--provider");
+    rewrite(&fixture.path, &config, &[&flag]).ok().says("under labelled:a");
+    assert!(!holds(&fixture.path, MARK));
 }
 
 #[test]
