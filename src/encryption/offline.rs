@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::format::record::{KeyValue, Rev};
 use crate::format::v2;
 use crate::kubernetes::resource::DataPrefix;
-use crate::member::{Batch, History, Member, Row};
+use crate::member::{Batch, Member, Row};
 use crate::plugin::batches;
 use crate::plugin::provider::Freshness;
 use crate::text::count;
@@ -156,19 +156,8 @@ fn check_rewritable(member: &Member, prefix: &DataPrefix) -> Result<()> {
         )
         .hint("start the cluster, let it settle, and stop it again"));
     }
-    if member.v3.history.revision > 1 && !has_objects(&member.v3.history, prefix)? {
+    if member.v3.history.revision > 1 && !member.v3.history.has_key(|key| prefix.resource(key).is_some())? {
         return Err(no_objects(prefix));
     }
     Ok(())
-}
-
-fn has_objects(history: &History, prefix: &DataPrefix) -> Result<bool> {
-    let mut found = false;
-    let search = |batch: Cow<'_, Batch>| Ok(batch.rows().any(|row| prefix.resource(row.kv.key).is_some()));
-    // Only an error ends a scan early.
-    let outcome = history.scan("looking for objects", search, |hit| {
-        found = hit;
-        if hit { Err(Error::failed("found")) } else { Ok(()) }
-    });
-    if found { Ok(true) } else { outcome.map(|()| false) }
 }

@@ -229,10 +229,19 @@ impl History {
         parallel::in_order(batches.len(), produce, |result| consume(result).map(|()| progress.advance(1)))
     }
 
-    /// Whether no other key has a row. Reads no further than the first that does, or than the first damage.
+    /// Whether any row's key is `wanted`. Reads no further than the first that is.
+    pub fn has_key(&self, wanted: impl Fn(&[u8]) -> bool) -> Result<bool> {
+        for batch in self.sources.iter().flat_map(|source| (0..source.batches()).map(|n| source.batch(n))) {
+            if batch?.rows().any(|row| wanted(row.kv.key)) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Whether it is known that no other key has a row.
     pub fn holds_only(&self, key: &[u8]) -> bool {
-        let mut batches = self.sources.iter().flat_map(|source| (0..source.batches()).map(|n| source.batch(n)));
-        batches.all(|batch| batch.is_ok_and(|batch| batch.rows().all(|row| row.kv.key == key)))
+        self.has_key(|other| other != key).is_ok_and(|found| !found)
     }
 
     /// Visits each row in revision order.

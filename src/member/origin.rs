@@ -27,6 +27,8 @@ pub struct Origin {
     pub storage_version: Option<Minor>,
     pub db_has_term: bool,
     pub db_drift: Drift,
+    /// Members that the raft snapshot has in its configuration or in its v2 store, but not in both.
+    pub disputed: Vec<Id>,
     /// What an etcd needs to replay the log as it is, and to apply just the entries that were not replayed here.
     pub log_needs: BTreeSet<Feature>,
     pub tail_needs: BTreeSet<Feature>,
@@ -105,6 +107,7 @@ impl Origin {
             storage_version: db.storage_version,
             db_has_term: db.term.is_some_and(|term| term > 0),
             db_drift: Drift::default(),
+            disputed: Vec::new(),
             log_needs: BTreeSet::new(),
             tail_needs: BTreeSet::new(),
             log_version: None,

@@ -96,6 +96,10 @@ pub fn verify(path: &Path, wal_dir: Option<&Path>) -> Result<Verified> {
         Err(error) => verified.fault(error.message, "Nothing, but etcd may not start.", &rewrite),
     }
 
+    if !origin.disputed.is_empty() {
+        let damage = format!("raft's configuration and the member list disagree on {}", sample(&origin.disputed));
+        verified.fault(damage, "Writes, if this member counts another quorum than its peers.", REPLACE);
+    }
     let drift = &origin.db_drift;
     if drift.any {
         let named = |what, ids: &Vec<_>| (!ids.is_empty()).then(|| format!("; {what}: {}", sample(ids)));

@@ -6,6 +6,7 @@ use base64::Engine;
 use jiff::{SignedDuration, Timestamp};
 
 use super::v2_auth;
+use crate::encryption::is_encrypted;
 use crate::error::{Error, Result};
 use crate::format::record::{AlarmKind, KeyValue, Lease};
 use crate::format::v2::{Content, KEYS, MAX_DEPTH, Node, elements};
@@ -64,7 +65,7 @@ fn insert(root: &mut Node, kv: &KeyValue<'_>, expires: Option<Timestamp>) -> Res
     }
     let value = match kv.value {
         value if value.starts_with(KUBERNETES_PROTOBUF) => base64::prelude::BASE64_STANDARD.encode(value).into(),
-        value if value.starts_with(b"k8s:enc:") => return Err("encrypted, which no API server on etcd2 reads"),
+        value if is_encrypted(value) => return Err("encrypted, which no API server on etcd2 reads"),
         value => str::from_utf8(value).map_err(|_| "the value is not UTF-8")?.into(),
     };
     let (created, modified) = (kv.create_revision as u64, kv.mod_revision as u64);

@@ -62,6 +62,12 @@ pub(super) fn replay(start: Start, how: Replay) -> Result<Member> {
     if start.db.bolt.is_some() {
         origin.db_drift = Drift::between(&db_copy, &origin.membership);
     }
+    if let Some((store, raft)) = start.membership.as_ref().zip(start.snapshot.conf_state.as_ref())
+        && origin.version.has(Feature::V2Membership)
+    {
+        let in_raft: BTreeSet<_> = raft.voters.iter().chain(&raft.learners).copied().map(Id).collect();
+        origin.disputed = in_raft.symmetric_difference(&store.members.keys().copied().collect()).copied().collect();
+    }
     origin.log_needs.extend(start.log.segments.iter().any(|(_, segment)| segment.padded).then_some(Feature::Db));
     origin.wal_bytes = start.log.segments.iter().map(|(_, segment)| segment.end).sum();
 

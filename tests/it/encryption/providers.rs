@@ -8,7 +8,7 @@ use etcd_migrate::kubernetes::resource::DataPrefix;
 use serde_json::{Value, json};
 
 use super::kms::TestKms;
-use super::{config, config_of, identity, keyed, load, write_config};
+use super::{MARK, config, config_of, holds, identity, keyed, kubernetes, load, rewrite, write_config};
 use crate::support::fixture::fixtures_dir;
 
 const KEY: &[u8] = b"/registry/secrets/default/a";

@@ -197,3 +197,31 @@ fn verify_names_keys_whose_lease_is_gone() {
     drop(locked);
     verify(dir.path()).exits(1).says("keys whose lease is gone: /").says("never expire");
 }
+
+#[test]
+fn verify_names_a_voter_that_only_raft_has() {
+    let dir = V2.with(".snap", |bytes| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, &bytes).unwrap();
+        let whole = Snap::read(file.path()).unwrap();
+        let mut mark = whole.mark.clone();
+        mark.conf_state.as_mut().unwrap().voters.push(0xbad);
+        let mut store = whole.into_store(file.path()).unwrap();
+        let cluster = store.root.remove(&[b"0"]).unwrap();
+        *bytes = snap::encode(&mark, store.to_json(&cluster).unwrap()).concat();
+    });
+    verify(dir.path()).exits(1).says("disagree on bad");
+}
+
+#[test]
+fn transactions_nest_up_to_the_stated_limit() {
+    use etcd_migrate::format::raft::EntryRef;
+    use etcd_migrate::format::request::{Internal, Operation, Request, Step, Txn, V3};
+    let parses = |depth| {
+        let around = |operation| Txn { success: vec![Step { operation: Some(operation) }], ..Txn::default() };
+        let txn = (1..depth).fold(around(Operation::Put(Default::default())), |inner, _| around(Operation::Txn(inner)));
+        let data = prost::Message::encode_to_vec(&Internal { v3: Some(V3::Txn(txn)), ..Internal::default() });
+        Request::parse(EntryRef { data: &data, ..EntryRef::default() }).is_some()
+    };
+    assert_eq!([49, 50].map(parses), [true, false]);
+}
