@@ -166,7 +166,7 @@ fn a_site_adds_or_replaces_a_provider_with_a_file() {
 
     let fixture = kubernetes();
     let flag = format!("--provider=labelled={}", fixtures_dir().join("plugins/example-labelled.wasm").display());
-    let config = config(dir.path(), &[keyed("labelled", "a", 1), identity()]);
+    let config = config_of(dir.path(), &[(&["*.*"], &[keyed("labelled", "a", 1), identity()])]);
     rewrite(&fixture.path, &config, &[]).exits(2).says("--provider");
     rewrite(&fixture.path, &config, &[&flag]).ok().says("under labelled:a");
     assert!(!holds(&fixture.path, MARK));
