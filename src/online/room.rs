@@ -20,7 +20,10 @@ pub fn cost(key: &[u8], value: &[u8]) -> u64 {
 
 /// A member that reaches its quota raises an alarm that makes the whole cluster read-only.
 pub async fn check(Store { connection, .. }: &Store, needed: u64) -> Result<()> {
-    for endpoint in connection.endpoints.iter().filter(|_| needed > 0) {
+    if needed == 0 {
+        return Ok(());
+    }
+    for endpoint in &connection.endpoints {
         match tokio::time::timeout(PATIENCE, usage(connection, endpoint)).await.ok().flatten() {
             Some((used, quota)) if used + needed > quota => {
                 let (used, needed, quota) = (size(used), size(needed), size(quota));

@@ -71,6 +71,9 @@ pub async fn rehearse(store: &Store, task: &Task<'_>, record: Option<&Record>) -
         for (entry, edit) in page.iter().zip(edits(task, record, page)?) {
             report.add(&entry.key, &edit);
             targets.claim(&entry.key, &edit)?;
+            if edit.is_empty() {
+                continue;
+            }
             let replacement = if let Fate::Put { value, .. } = &edit.fate { Some((&entry.key, value)) } else { None };
             let old_use = task.key_use(&entry.key, &entry.value);
             for (key, value) in replacement.into_iter().chain(edit.adds.iter().map(|(key, value)| (key, value))) {

@@ -138,7 +138,8 @@ fn starting_membership(start: &Start) -> (Membership, u64) {
                 }
             }
         }
-        membership.members.retain(|id, peer| is_learner.get(&id.0).map(|learner| peer.learner = *learner).is_some());
+        membership.members.retain(|id, _| is_learner.contains_key(&id.0));
+        membership.members.iter_mut().for_each(|(id, peer)| peer.learner = is_learner[&id.0]);
         membership.removed.retain(|id| !membership.members.contains_key(id));
     }
     (membership, db.consistent_index)
