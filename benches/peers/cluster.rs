@@ -68,7 +68,7 @@ fn by_hand(folder: &Path, servers: &mut [Etcd]) {
 }
 
 pub fn roll() {
-    let runs: usize = std::env::var("BENCH_RUNS").map_or(5, |runs| runs.parse().unwrap());
+    let runs = crate::measure::runs(5);
     let (ours, manual): (Vec<_>, Vec<_>) = (0..runs).map(|_| (under_load(by_migrate), under_load(by_hand))).unzip();
     println!("{MEMBERS} members, {FROM} to {TO}, election timeout 1000 ms, {runs} runs");
     let report = |name: &str, mut outcomes: Vec<Outcome>| {

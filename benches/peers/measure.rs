@@ -38,9 +38,14 @@ pub fn command(command: &mut Command) -> Cost {
     Cost { megabytes: kilobytes / 1000.0, ..cost }
 }
 
+/// `BENCH_RUNS`, if it is set.
+pub fn runs(default: usize) -> usize {
+    std::env::var("BENCH_RUNS").map_or(default, |runs| runs.parse().unwrap())
+}
+
 /// The median of `BENCH_RUNS` (default 3) attempts.
 pub fn median(mut attempt: impl FnMut() -> Cost) -> Cost {
-    let runs = std::env::var("BENCH_RUNS").map_or(3, |runs| runs.parse().unwrap());
+    let runs = runs(3);
     let mut costs: Vec<_> = (0..runs).map(|_| attempt()).collect();
     costs.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
     costs[runs / 2]

@@ -127,6 +127,12 @@ async fn auth(etcd: &Etcd, client: &mut Client) -> Value {
     json!({"enabled": enabled, "revision": status.map(|status| status.ok().json()["authRevision"].clone()), "users": users, "roles": roles})
 }
 
+/// Of the lease of one of `v3`'s keys.
+pub fn granted_ttl(v3: &Value, kv: &Value) -> Option<i64> {
+    let lease = list(&v3["leases"]).iter().find(|lease| lease["id"] == kv["lease"]);
+    lease.map(|lease| lease["granted_ttl"].as_i64().unwrap())
+}
+
 /// Compares what both servers can tell.
 #[track_caller]
 pub fn assert_same_v3(found: &Value, expected: &Value, context: &str) {

@@ -4,7 +4,7 @@ use etcd_client::{GetOptions, MemberAddOptions, PutOptions};
 use serde_json::Value;
 
 use super::content::{self, assert_same_list, assert_serves_v2, base64, list, v2_request};
-use super::{on_dir, recorded, version};
+use super::{WAL, on_dir, recorded, version};
 use crate::support::{Etcd, Fixture, Minor, Node, block_on, eventually, migrate_to, tree};
 
 const TO_V2: &[&str] = &["--target-storage", "etcd2"];
@@ -56,13 +56,7 @@ fn only_keys_in_the_ttl_directory_with_no_ttl_get_the_lease() {
     let flags = ["--target-storage=etcd3", "--etcd-data-prefix=/k8s/", "--lease-duration=20m"];
     migrate_to(&node.data_dir, "3.6", &flags).ok().says("1 key given a lease");
     let found = content::v3(&node.start(Minor(3, 6)), None);
-    let ttl = |kv: &Value| {
-        list(&found["leases"])
-            .iter()
-            .find(|lease| lease["id"] == kv["lease"])
-            .map(|l| l["granted_ttl"].as_i64().unwrap())
-    };
-    let ttls: Vec<_> = list(&found["kvs"]).iter().map(ttl).collect();
+    let ttls: Vec<_> = list(&found["kvs"]).iter().map(|kv| content::granted_ttl(&found, kv)).collect();
     assert!(matches!(ttls[..], [None, Some(4500..=5000), Some(1200)]), "{ttls:?}");
 }
 
@@ -98,7 +92,7 @@ fn v2_data_comes_back_the_same_from_the_newest_etcd_by_way_of_the_oldest_format(
     migrate_to(dir, "2.2", &[]).exits(3).says("--target-storage etcd2");
     migrate_to(dir, "2.2.1", TO_V2).ok();
     assert!(recorded(dir) == "2.2.1/etcd2" && !dir.join("member/snap/db").exists());
-    let wal = dir.join("member/wal/0000000000000000-0000000000000000.wal");
+    let wal = dir.join(WAL);
     assert!(!etcd_migrate::format::wal::read_segment(&wal, true, |_, _| Ok(())).unwrap().padded);
 
     // 3.1 is the oldest server that can be had everywhere, and it opens an etcd 2 directory untouched.

@@ -17,8 +17,8 @@ use etcd_migrate::plan::Goal;
 use etcd_migrate::version::{Storage, parse_version};
 use nix::errno::Errno;
 
-use super::{copy, shrink, verify, version};
-use crate::support::{Fixture, Minor, Node, block_on, migrate, migrate_to, tree};
+use super::{copy, small, verify, version};
+use crate::support::{Minor, Node, block_on, migrate, migrate_to, tree};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
@@ -174,12 +174,6 @@ impl Scenario<'_> {
 fn to(target: &str, storage: Storage) -> impl Fn(&Layout, Disk) -> Result<()> {
     let goal = Goal { storage: Some(storage), ..Goal::new(parse_version(target).unwrap()) };
     move |layout, disk| migration::run(layout, &goal, disk).map(drop)
-}
-
-fn small(name: &str) -> Fixture {
-    let fixture = Fixture::new(name);
-    shrink(&fixture.path);
-    fixture
 }
 
 #[test]

@@ -11,10 +11,9 @@ use etcd_migrate::format::wal;
 use etcd_migrate::member::{Layout, Member, Replay, write};
 use proptest::prelude::*;
 
-use super::{on_dir, seeded, shrink, verify};
-use crate::support::{Fixture, Minor, migrate_to, tree};
+use super::{WAL, on_dir, seeded, small, verify};
+use crate::support::{Minor, migrate_to, tree};
 
-const WAL: &str = "member/wal/0000000000000000-0000000000000000.wal";
 const DB: &str = "member/snap/db";
 
 /// A fixture's files in memory, to be laid out many times.
@@ -22,8 +21,7 @@ struct Files(Vec<(PathBuf, Vec<u8>)>);
 
 impl Files {
     fn of(name: &str) -> Self {
-        let fixture = Fixture::new(name);
-        shrink(&fixture.path);
+        let fixture = small(name);
         let files = tree(&fixture.path).into_keys().filter(|path| fixture.path.join(path).is_file());
         Self(files.map(|path| (path.clone(), fs::read(fixture.path.join(path)).unwrap())).collect())
     }
@@ -156,8 +154,7 @@ fn a_block_of_zeros_in_the_wal_is_not_taken_for_its_end() {
 
 #[test]
 fn a_db_older_than_its_snapshot_is_refused() {
-    let fixture = Fixture::new("v3.4-pending-snapdb");
-    shrink(&fixture.path);
+    let fixture = small("v3.4-pending-snapdb");
     let received = tree(&fixture.path).into_keys().find(|path| path.to_str().unwrap().ends_with(".snap.db")).unwrap();
     fs::remove_file(fixture.path.join(received)).unwrap();
     assert_reported(&fixture.path, "older than its snapshot");

@@ -6,16 +6,12 @@ use std::path::Path;
 
 use super::content::{self, assert_same_v3};
 use super::workload::Workload;
-use super::{on_dir, recorded, shrink, verify};
+use super::{WAL, on_dir, recorded, small, verify};
 use crate::support::process::isolated;
 use crate::support::{Fixture, Minor, Node, Run, migrate_to, run, tree};
 
-const WAL: &str = "member/wal/0000000000000000-0000000000000000.wal";
-
 fn small_fixture() -> Fixture {
-    let fixture = Fixture::new("v3.4-kill9");
-    shrink(&fixture.path);
-    fixture
+    small("v3.4-kill9")
 }
 
 fn assert_serves(fixture: &Fixture, node: &Node) {

@@ -83,10 +83,7 @@ fn serves_converted(etcd: &Etcd, expected: &Value, context: &str) {
         let expires = above.filter_map(|node| node["expiration"].as_str()?.parse::<jiff::Timestamp>().ok()).min();
         let left = expires.map(|time| time.duration_since(jiff::Timestamp::now()).as_secs());
         let left = left.or(key.starts_with("/registry/events/").then_some(3600));
-        let ttl = list(&found["leases"])
-            .iter()
-            .find(|lease| lease["id"] == kv["lease"])
-            .map(|l| l["granted_ttl"].as_i64().unwrap());
+        let ttl = content::granted_ttl(&found, kv);
         assert!(
             ttl.zip(left).map_or(ttl == left, |(ttl, left)| (0..600).contains(&(ttl - left))),
             "{key} of {context}"

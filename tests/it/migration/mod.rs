@@ -19,7 +19,9 @@ use std::path::Path;
 
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::support::{Minor, Run, etcd, migrate, run};
+use crate::support::{Fixture, Minor, Run, etcd, migrate, run};
+
+const WAL: &str = "member/wal/0000000000000000-0000000000000000.wal";
 
 /// The installed etcd of a minor, as a target version.
 fn version(minor: Minor) -> String {
@@ -46,14 +48,16 @@ fn copy(from: &Path, to: &Path) {
     run(std::process::Command::new("cp").args(["-a", "--sparse=always"]).arg(from).arg(to)).ok();
 }
 
-/// Cuts the 64 MB of zeros off a fixture's WAL files, for tests that read them many times.
-fn shrink(dir: &Path) {
-    for entry in std::fs::read_dir(dir.join("member/wal")).unwrap() {
+/// A fixture without the 64 MB of zeros in its WAL files, for tests that read them many times.
+fn small(name: &str) -> Fixture {
+    let fixture = Fixture::new(name);
+    for entry in std::fs::read_dir(fixture.path.join("member/wal")).unwrap() {
         let path = entry.unwrap().path();
         let bytes = std::fs::read(&path).unwrap();
         let used = bytes.chunks(4096).rposition(|block| *block != [0; 4096][..block.len()]).map_or(0, |last| last + 2);
         std::fs::write(path, &bytes[..bytes.len().min(used * 4096)]).unwrap();
     }
+    fixture
 }
 
 /// `PROPTEST_CASES` and `PROPTEST_RNG_SEED` give a longer or another run.

@@ -1,7 +1,7 @@
 //! `undo` and `clean`.
 
 use super::content::{self, assert_same_v3};
-use super::{on_dir, shrink};
+use super::{on_dir, small};
 use crate::support::{Fixture, Minor, Node, migrate_to, tree};
 
 #[test]
@@ -37,9 +37,8 @@ fn a_start_without_writes_does_not_prevent_undo() {
 
 #[test]
 fn undo_counts_the_writes_that_it_would_lose_and_names_the_rollback() {
-    let fixture = Fixture::new("v3.4-kill9");
+    let fixture = small("v3.4-kill9");
     let dir = &fixture.path;
-    shrink(dir);
     let before = tree(&dir.join("member"));
     migrate_to(dir, "3.7", &[]).ok();
     let etcd = Node::new(dir).start(Minor(3, 7));
