@@ -1,31 +1,37 @@
 //! Work on all cores whose results are needed in order.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::collections::BTreeMap;
 use std::sync::{Condvar, Mutex, PoisonError};
 
 use crate::error::Result;
 
-/// More threads than this only queue for the disk, and each holds a batch in memory.
+/// More threads than this only queue for the disk, and each holds batches in memory.
 const MAX_THREADS: usize = 8;
 
 pub fn threads() -> usize {
     std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS))
 }
 
-struct Turn<C> {
-    next: usize,
-    consume: C,
+/// For each thread, how many results may be made and not yet consumed. With one, each would wait for the slowest.
+const AHEAD: usize = 3;
+
+struct Queue<T, C> {
+    claimed: usize,
+    consumed: usize,
+    ready: BTreeMap<usize, Result<T>>,
+    /// `None` while a thread is using it.
+    consume: Option<C>,
     outcome: Result<()>,
-    abandoned: bool,
+    stopped: bool,
 }
 
 /// Wakes the other threads when one panics, so that the panic surfaces instead of a hang.
-struct Abandon<'a, C>(&'a Mutex<Turn<C>>, &'a Condvar);
+struct Abandon<'a, T, C>(&'a Mutex<Queue<T, C>>, &'a Condvar);
 
-impl<C> Drop for Abandon<'_, C> {
+impl<T, C> Drop for Abandon<'_, T, C> {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.0.lock().unwrap_or_else(PoisonError::into_inner).abandoned = true;
+            self.0.lock().unwrap_or_else(PoisonError::into_inner).stopped = true;
             self.1.notify_all();
         }
     }
@@ -33,44 +39,62 @@ impl<C> Drop for Abandon<'_, C> {
 
 /// Calls `produce(0..count)` on all cores and `consume` on each result in order, stopping at the first error.
 ///
-/// A result is consumed by the thread that made it, while it is still in that core's cache, so at most one result
-/// per thread is in memory.
-pub fn in_order<T>(
+/// A result whose turn has come is consumed by the thread that made it, while it is still in that core's cache.
+pub fn in_order<T: Send>(
     count: usize,
     produce: impl Fn(usize) -> Result<T> + Sync,
     consume: impl FnMut(T) -> Result<()> + Send,
 ) -> Result<()> {
-    let claimed = AtomicUsize::new(0);
-    let turn = Mutex::new(Turn { next: 0, consume, outcome: Ok(()), abandoned: false });
-    let turned = Condvar::new();
+    let (threads, ready, consume) = (threads().min(count), BTreeMap::new(), Some(consume));
+    let shared = Mutex::new(Queue { claimed: 0, consumed: 0, ready, consume, outcome: Ok(()), stopped: false });
+    let advanced = Condvar::new();
+    let lock = || shared.lock().expect("nothing panics under the lock");
+    let claim = || {
+        let is_full =
+            |queue: &mut Queue<_, _>| !queue.stopped && queue.claimed - queue.consumed >= AHEAD * threads.max(1);
+        let mut queue = advanced.wait_while(lock(), is_full).expect("nothing panics under the lock");
+        (!queue.stopped && queue.claimed < count).then(|| {
+            queue.claimed += 1;
+            queue.claimed - 1
+        })
+    };
     let work = || {
-        let _abandon = Abandon(&turn, &turned);
-        loop {
-            let mine = claimed.fetch_add(1, Ordering::Relaxed);
-            if mine >= count {
-                return;
-            }
+        let _abandon = Abandon(&shared, &advanced);
+        while let Some(mine) = claim() {
             let produced = produce(mine);
-            let Ok(waiting) = turn.lock() else { return };
-            let Ok(mut turn) = turned.wait_while(waiting, |t| t.next != mine && t.outcome.is_ok() && !t.abandoned)
-            else {
-                return;
-            };
-            if turn.outcome.is_err() || turn.abandoned {
-                return;
+            let mut queue = lock();
+            queue.ready.insert(mine, produced);
+            let Some(mut consume) = queue.consume.take() else { continue };
+            while let next = queue.consumed
+                && !queue.stopped
+                && let Some(produced) = queue.ready.remove(&next)
+            {
+                drop(queue);
+                let outcome = produced.and_then(&mut consume);
+                queue = lock();
+                queue.consumed += 1;
+                queue.stopped |= outcome.is_err();
+                queue.outcome = outcome;
+                advanced.notify_all();
             }
-            turn.outcome = produced.and_then(&mut turn.consume);
-            turn.next += 1;
-            turned.notify_all();
+            queue.consume = Some(consume);
         }
     };
     std::thread::scope(|scope| {
-        for _ in 1..threads().min(count) {
+        for _ in 1..threads {
             scope.spawn(work);
         }
         work();
     });
-    turn.into_inner().expect("no thread panicked").outcome
+    shared.into_inner().expect("no thread panicked").outcome
+}
+
+pub fn for_each<T: Sync>(items: &[T], visit: impl Fn(&T) + Sync) {
+    let visit = |n: usize| {
+        visit(&items[n]);
+        Ok(())
+    };
+    in_order(items.len(), visit, Ok).expect("nothing fails");
 }
 
 #[cfg(test)]
@@ -88,6 +112,20 @@ mod tests {
         });
         assert_eq!(outcome.unwrap_err().message, "700");
         assert_eq!(seen, (0..700).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_slow_consumer_holds_the_producers_back() {
+        use std::sync::atomic::{AtomicUsize, Ordering};
+        let produced = AtomicUsize::new(0);
+        let produce = |n| Ok((n, produced.fetch_add(1, Ordering::SeqCst)));
+        let consume = |(n, _)| {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+            assert!(produced.load(Ordering::SeqCst) <= n + AHEAD * threads());
+            Ok(())
+        };
+        in_order(100, produce, consume).unwrap();
+        assert_eq!(produced.into_inner(), 100);
     }
 
     #[test]

@@ -20,7 +20,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     // The first byte of a piece is the entry's type.
     let entry = |(index, piece): (u64, Vec<u8>)| {
         let (kind, data) = piece.split_first().unwrap_or((&0, &[]));
-        Entry { kind: u64::from(kind & 1), term: 1, index, data: data.into() }
+        Entry { kind: u64::from(kind & 1), term: 1, index, data: data.to_vec().into() }
     };
     let entries: Vec<_> = (1..).zip(pieces).map(entry).collect();
     let state = HardState { term: 1, vote: 1, commit: entries.len() as u64 };

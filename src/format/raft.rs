@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use bytes::{Bytes, BytesMut};
+
 use super::wire::{Value, each_field};
 
 /// The id of a member or of a cluster. As text it is lower-case hex with no padding.
@@ -76,8 +78,8 @@ pub struct Entry {
     pub term: u64,
     #[prost(uint64, required, tag = 3)]
     pub index: u64,
-    #[prost(bytes = "vec", tag = 4)]
-    pub data: Vec<u8>,
+    #[prost(bytes = "bytes", tag = 4)]
+    pub data: Bytes,
 }
 
 /// Leaves out the data, which may hold values and passwords.
@@ -113,13 +115,13 @@ impl<'a> EntryRef<'a> {
     }
 
     pub fn to_entry(self) -> Entry {
-        Entry { kind: self.kind, term: self.term, index: self.index, data: self.data.to_vec() }
+        self.to_entry_in(&mut BytesMut::new())
     }
-}
 
-impl Entry {
-    pub fn borrowed(&self) -> EntryRef<'_> {
-        EntryRef { kind: self.kind, term: self.term, index: self.index, data: &self.data }
+    /// Copies the data into the spare room of `block`, which many entries can share.
+    pub fn to_entry_in(self, block: &mut BytesMut) -> Entry {
+        block.extend_from_slice(self.data);
+        Entry { kind: self.kind, term: self.term, index: self.index, data: block.split().freeze() }
     }
 }
 

@@ -73,7 +73,7 @@ impl History {
     /// Calls `measure` on each row, on all cores, then `fold` in revision order with its key's state.
     ///
     /// Rows for which `measure` gives `None` are left out.
-    pub fn fold_by_key<T: Default + Send, M>(
+    pub fn fold_by_key<T: Default + Send, M: Send>(
         &self,
         activity: &str,
         measure: impl Fn(&Row<'_>) -> Option<M> + Sync,

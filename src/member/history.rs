@@ -11,7 +11,7 @@ use crate::parallel;
 use crate::progress::Progress;
 
 /// Small enough to stay in a core's cache between being read and being written.
-const BATCH_BYTES: usize = 512 << 10;
+pub(super) const BATCH_BYTES: usize = 512 << 10;
 
 /// One change to one key.
 #[derive(Clone, Copy)]
@@ -217,7 +217,7 @@ impl History {
     }
 
     /// Calls `map` on each batch, on all cores, and `consume` on the results in revision order.
-    pub fn scan<T>(
+    pub fn scan<T: Send>(
         &self,
         activity: &str,
         map: impl Fn(Cow<'_, Batch>) -> Result<T> + Sync,

@@ -2,12 +2,17 @@
 
 use std::path::PathBuf;
 
+use bytes::BytesMut;
+
 use super::layout::Layout;
 use crate::error::{Error, Result};
 use crate::format::raft::{Entry, EntryRef, HardState, Metadata, SnapshotMark};
 use crate::format::wal::{self, Record, Segment};
 use crate::parallel;
 use crate::progress::Progress;
+
+/// The entries that are kept share blocks of this size.
+const BLOCK: usize = 256 << 10;
 
 /// Entries with consecutive indexes and one term.
 #[derive(Clone, Copy, Debug)]
@@ -54,7 +59,7 @@ impl Log {
         }
 
         let read_part = |segment: usize| {
-            let mut part = Part::default();
+            let (mut part, mut block) = (Part::default(), BytesMut::new());
             let summary = wal::read_segment(&paths[segment], segment + 1 == paths.len(), |offset, record| {
                 match record {
                     Record::Metadata(metadata) => part.metadata = Some(metadata),
@@ -69,7 +74,10 @@ impl Log {
                             _ => part.runs.push((Run { first: index, last: index, term, segment, offset }, Vec::new())),
                         }
                         if wanted(entry) {
-                            part.runs.last_mut().expect("one was pushed").1.push(entry.to_entry());
+                            if block.capacity() < entry.data.len() {
+                                block = BytesMut::with_capacity(entry.data.len().max(BLOCK));
+                            }
+                            part.runs.last_mut().expect("one was pushed").1.push(entry.to_entry_in(&mut block));
                         }
                     }
                 }

@@ -78,7 +78,8 @@ pub fn undo(layout: &Layout, discard_writes: bool, disk: Disk) -> Result<Undone>
 fn writes_since(layout: &Layout, kept: &Kept, present: &Member) -> Result<u64> {
     let writes = std::sync::atomic::AtomicU64::new(0);
     let log = Log::read(layout, kept.last_index, |entry| {
-        let is_write = entry.index > kept.last_index && Request::parse(entry).is_none_or(|r| r.is_client_write());
+        let is_write =
+            entry.index > kept.last_index && Request::parse(&entry.to_entry()).is_none_or(|r| r.is_client_write());
         writes.fetch_add(is_write.into(), std::sync::atomic::Ordering::Relaxed);
         false
     })?;

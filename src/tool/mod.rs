@@ -47,7 +47,7 @@ impl Source {
 
 /// After a crash such entries may have been acknowledged, so their absence is never silent.
 fn unapplied_tail(member: &Member) -> Option<String> {
-    let is_write = |entry: &&Entry| Request::parse(entry.borrowed()).is_none_or(|request| request.is_client_write());
+    let is_write = |entry: &&Entry| Request::parse(entry).is_none_or(|request| request.is_client_write());
     let writes = member.raft.tail.iter().filter(is_write).count();
     let why = "that this member does not know to be committed; --whole-log applies them";
     (writes > 0).then(|| format!("the WAL ends in {} {why}", count(writes, "write")))

@@ -196,7 +196,7 @@ fn announce_version(member: &mut Member, version: Minor) {
         let (path, value) = (b"/0/version".into(), version.stored().into());
         let data = prost::Message::encode_to_vec(&V2 { method: "PUT".into(), path, value, ..V2::default() });
         let raft = &mut member.raft;
-        raft.tail.push(Entry { kind: NORMAL_ENTRY, term: raft.state.term, index: raft.applied + 1, data });
+        raft.tail.push(Entry { kind: NORMAL_ENTRY, term: raft.state.term, index: raft.applied + 1, data: data.into() });
     }
 }
 

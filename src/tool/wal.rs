@@ -71,7 +71,7 @@ fn range(KeyRange { start, end }: KeyRange<'_>) -> String {
 impl Describer {
     fn line(&self, entry: EntryRef<'_>, overwrites: bool) -> Line {
         let mut user = String::new();
-        let request = match Request::parse(entry) {
+        let request = match Request::parse(&entry.to_entry()) {
             None => format!("unknown request of {}", count(entry.data.len(), "byte")),
             Some(Request::Empty) => "new leader".into(),
             Some(Request::ConfChange(change)) => {

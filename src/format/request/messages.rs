@@ -1,6 +1,8 @@
 //! The protobuf messages of requests (`etcdserverpb/{etcdserver,raft_internal,rpc}.proto`), less the fields that
 //! cannot affect state. Text is `bytes` wherever a client chose it, since old servers never checked it for UTF-8.
 
+use bytes::Bytes;
+
 use crate::format::record::{AlarmKind, Permission, UserOptions};
 
 /// A request to the v2 store. Times are Unix nanoseconds.
@@ -34,8 +36,8 @@ pub struct V2 {
 pub struct Internal {
     #[prost(message, optional, tag = 100)]
     pub header: Option<Header>,
-    #[prost(message, optional, tag = 2)]
-    pub v2: Option<V2>,
+    #[prost(message, optional, boxed, tag = 2)]
+    pub v2: Option<Box<V2>>,
     #[prost(
         oneof = "V3",
         tags = "3, 4, 5, 6, 7, 8, 9, 10, 11, 1000, 1011, 1012, 1013, 1100, 1101, 1102, 1103, 1104, 1105,\
@@ -123,20 +125,20 @@ pub struct Ignored {}
 
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Range {
-    #[prost(bytes = "vec", tag = 1)]
-    pub key: Vec<u8>,
-    #[prost(bytes = "vec", tag = 2)]
-    pub range_end: Vec<u8>,
+    #[prost(bytes = "bytes", tag = 1)]
+    pub key: Bytes,
+    #[prost(bytes = "bytes", tag = 2)]
+    pub range_end: Bytes,
     #[prost(int64, tag = 4)]
     pub revision: i64,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Put {
-    #[prost(bytes = "vec", tag = 1)]
-    pub key: Vec<u8>,
-    #[prost(bytes = "vec", tag = 2)]
-    pub value: Vec<u8>,
+    #[prost(bytes = "bytes", tag = 1)]
+    pub key: Bytes,
+    #[prost(bytes = "bytes", tag = 2)]
+    pub value: Bytes,
     #[prost(int64, tag = 3)]
     pub lease: i64,
     #[prost(bool, tag = 4)]
@@ -149,10 +151,10 @@ pub struct Put {
 
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Delete {
-    #[prost(bytes = "vec", tag = 1)]
-    pub key: Vec<u8>,
-    #[prost(bytes = "vec", tag = 2)]
-    pub range_end: Vec<u8>,
+    #[prost(bytes = "bytes", tag = 1)]
+    pub key: Bytes,
+    #[prost(bytes = "bytes", tag = 2)]
+    pub range_end: Bytes,
     #[prost(bool, tag = 3)]
     pub prev_kv: bool,
 }
@@ -209,20 +211,20 @@ pub struct Compare {
     pub relation: i32,
     #[prost(enumeration = "Subject", tag = 2)]
     pub subject: i32,
-    #[prost(bytes = "vec", tag = 3)]
-    pub key: Vec<u8>,
+    #[prost(bytes = "bytes", tag = 3)]
+    pub key: Bytes,
     #[prost(int64, tag = 4)]
     pub version: i64,
     #[prost(int64, tag = 5)]
     pub create_revision: i64,
     #[prost(int64, tag = 6)]
     pub mod_revision: i64,
-    #[prost(bytes = "vec", tag = 7)]
-    pub value: Vec<u8>,
+    #[prost(bytes = "bytes", tag = 7)]
+    pub value: Bytes,
     #[prost(int64, tag = 8)]
     pub lease: i64,
-    #[prost(bytes = "vec", tag = 64)]
-    pub range_end: Vec<u8>,
+    #[prost(bytes = "bytes", tag = 64)]
+    pub range_end: Bytes,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]

@@ -5,7 +5,7 @@ mod messages;
 pub use messages::*;
 use prost::Message;
 
-use super::raft::{CONF_CHANGE_ENTRY, ConfChange, EntryRef, NORMAL_ENTRY};
+use super::raft::{CONF_CHANGE_ENTRY, ConfChange, Entry, EntryRef, NORMAL_ENTRY};
 use super::record::AlarmKind;
 use super::wire::{Value, take_field};
 use crate::version::Feature;
@@ -30,17 +30,17 @@ pub fn concerns_only_the_db(entry: EntryRef<'_>) -> bool {
 }
 
 impl Request {
-    /// `None` if no supported etcd writes such an entry.
-    pub fn parse(entry: EntryRef<'_>) -> Option<Self> {
-        match (entry.kind, telling_field(entry.data)) {
-            (CONF_CHANGE_ENTRY, _) => ConfChange::decode(entry.data).ok().map(Self::ConfChange),
-            (NORMAL_ENTRY, _) if entry.data.is_empty() => Some(Self::Empty),
+    /// `None` if no supported etcd writes such an entry. v3 keys and values share the entry's bytes.
+    pub fn parse(Entry { kind, data, .. }: &Entry) -> Option<Self> {
+        match (*kind, telling_field(data)) {
+            (CONF_CHANGE_ENTRY, _) => ConfChange::decode(data.clone()).ok().map(Self::ConfChange),
+            (NORMAL_ENTRY, _) if data.is_empty() => Some(Self::Empty),
             (NORMAL_ENTRY, Some((2, Value::Bytes(b"PUT" | b"POST" | b"DELETE" | b"QGET" | b"SYNC")))) => {
-                V2::decode(entry.data).ok().map(Self::V2)
+                V2::decode(data.clone()).ok().map(Self::V2)
             }
             (NORMAL_ENTRY, _) => {
-                let Internal { header, v2, v3 } = Internal::decode(entry.data).ok()?;
-                v2.map(Self::V2).or(v3.map(|request| Self::V3(header.unwrap_or_default(), request)))
+                let Internal { header, v2, v3 } = Internal::decode(data.clone()).ok()?;
+                v2.map(|request| Self::V2(*request)).or(v3.map(|request| Self::V3(header.unwrap_or_default(), request)))
             }
             _ => None,
         }

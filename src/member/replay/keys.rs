@@ -2,13 +2,16 @@
 //!
 //! etcd indexes every key at boot. A few requests need only a few, so one scan picks those out.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::ops::Bound;
 
+use bytes::Bytes;
+
+use super::rows::{Change, Rows};
 use crate::error::Result;
 use crate::format::record::{KeyRange, KeyValue, Rev};
 use crate::format::request::{Compare, Operation, Put, Relation, Subject, V3};
-use crate::member::history::{Changes, History};
+use crate::member::history::History;
 
 /// What the requests will ask about.
 #[derive(Default)]
@@ -79,21 +82,22 @@ impl Interest {
 }
 
 #[derive(Default)]
-pub struct Live {
+struct Live {
     created: i64,
     modified: i64,
     version: i64,
     lease: i64,
-    /// Empty unless some request reads values.
-    value: Vec<u8>,
+    /// Empty for a key from the db, unless some request reads values.
+    value: Bytes,
 }
 
 #[derive(Default)]
 pub struct Keys {
-    live: BTreeMap<Vec<u8>, Live>,
+    live: hashbrown::HashMap<Vec<u8>, Live>,
+    /// The keys of `live`, if some request asks about a range.
+    ordered: Option<BTreeSet<Vec<u8>>>,
     by_lease: BTreeSet<(i64, Vec<u8>)>,
-    keep_values: bool,
-    changes: Changes,
+    rows: Rows,
     pub revision: i64,
     changes_in_request: i64,
 }
@@ -104,13 +108,17 @@ impl Keys {
             interest.leases.extend(&interest.attached);
         }
         interest.merge_ranges();
-        let mut keys = Self { revision: history.revision, keep_values: interest.values, ..Self::default() };
+        let ordered = (!interest.ranges.is_empty()).then(BTreeSet::new);
+        let mut keys = Self { revision: history.revision, ordered, ..Self::default() };
         if !(interest.keys.is_empty() && interest.ranges.is_empty() && interest.leases.is_empty()) {
             history.for_each("replaying the WAL", |row| {
                 // A key that was picked for its lease must be followed when it leaves the lease.
                 let followed = || !interest.leases.is_empty() && keys.live.contains_key(row.kv.key);
                 if !row.is_marker() && (interest.covers(&row.kv) || followed()) {
-                    keys.set(row.kv.key, (!row.tombstone).then_some(&row.kv));
+                    let KeyValue { key, create_revision: created, mod_revision: modified, version, value, lease } =
+                        row.kv;
+                    let value = if interest.values { Bytes::copy_from_slice(value) } else { Bytes::new() };
+                    keys.set(key, (!row.tombstone).then_some(Live { created, modified, version, lease, value }));
                 }
                 Ok(())
             })?;
@@ -118,25 +126,23 @@ impl Keys {
         Ok(keys)
     }
 
-    fn set(&mut self, key: &[u8], kv: Option<&KeyValue<'_>>) {
-        let live = kv.map(|kv| Live {
-            created: kv.create_revision,
-            modified: kv.mod_revision,
-            version: kv.version,
-            lease: kv.lease,
-            value: if self.keep_values { kv.value.into() } else { Vec::new() },
-        });
-        let old = match live {
-            Some(live) => match self.live.get_mut(key) {
-                Some(old) => Some(std::mem::replace(old, live)),
-                None => self.live.insert(key.into(), live),
-            },
-            None => self.live.remove(key),
+    fn set(&mut self, key: &[u8], live: Option<Live>) {
+        let lease = live.as_ref().map_or(0, |live| live.lease);
+        let old = match (live, self.live.get_mut(key)) {
+            (Some(live), Some(old)) => Some(std::mem::replace(old, live)),
+            (Some(live), None) => {
+                self.ordered.as_mut().map(|ordered| ordered.insert(key.into()));
+                self.live.insert(key.into(), live)
+            }
+            (None, _) => {
+                self.ordered.as_mut().map(|ordered| ordered.remove(key));
+                self.live.remove(key)
+            }
         };
         if let Some(old) = old.filter(|old| old.lease != 0) {
             self.by_lease.remove(&(old.lease, key.into()));
         }
-        self.by_lease.extend(kv.filter(|kv| kv.lease != 0).map(|kv| (kv.lease, key.into())));
+        self.by_lease.extend((lease != 0).then(|| (lease, key.into())));
     }
 
     pub fn exists(&self, key: &[u8]) -> bool {
@@ -148,9 +154,13 @@ impl Keys {
     }
 
     fn range(&self, range: KeyRange<'_>) -> impl Iterator<Item = (&Vec<u8>, &Live)> + use<'_> {
-        let limit = range.limit();
-        let from_start = self.live.range::<[u8], _>((Bound::Included(range.start), Bound::Unbounded));
-        from_start.take_while(move |(key, _)| limit.as_ref().is_none_or(|limit| *key < limit))
+        let single = range.end.is_empty().then(|| self.live.get_key_value(range.start));
+        let several = single.is_none().then(|| {
+            let (ordered, limit) = (self.ordered.as_ref().expect("the range was in the interest"), range.limit());
+            let from_start = ordered.range::<[u8], _>((Bound::Included(range.start), Bound::Unbounded));
+            from_start.take_while(move |key| limit.as_ref().is_none_or(|limit| *key < limit))
+        });
+        single.flatten().into_iter().chain(several.into_iter().flatten().map(|key| (key, &self.live[key])))
     }
 
     pub fn holds(&self, compare: &Compare) -> bool {
@@ -184,18 +194,12 @@ impl Keys {
     pub fn put(&mut self, put: &Put) {
         let rev = self.next_rev();
         let absent = Live { created: rev.main, ..Live::default() };
-        let old = self.live.get(&put.key).unwrap_or(&absent);
-        let kept_value = put.ignore_value.then(|| old.value.clone());
-        let kv = KeyValue {
-            key: &put.key,
-            create_revision: old.created,
-            mod_revision: rev.main,
-            version: old.version.wrapping_add(1),
-            value: kept_value.as_ref().unwrap_or(&put.value),
-            lease: if put.ignore_lease { old.lease } else { put.lease },
-        };
-        self.changes.next_row().put(rev, &kv);
-        self.set(&put.key, Some(&kv));
+        let old = self.live.get(&put.key[..]).unwrap_or(&absent);
+        let (created, version) = (old.created, old.version.wrapping_add(1));
+        let value = if put.ignore_value { &old.value } else { &put.value }.clone();
+        let lease = if put.ignore_lease { old.lease } else { put.lease };
+        self.set(&put.key, Some(Live { created, modified: rev.main, version, lease, value: value.clone() }));
+        self.rows.push(rev, put.key.clone(), Change::Put { created, version, lease, value });
     }
 
     pub fn delete(&mut self, range: KeyRange<'_>) {
@@ -209,8 +213,8 @@ impl Keys {
     fn delete_each(&mut self, keys: Vec<Vec<u8>>) {
         for key in keys {
             let rev = self.next_rev();
-            self.changes.next_row().delete(rev, &key);
             self.set(&key, None);
+            self.rows.push(rev, key.into(), Change::Delete);
         }
     }
 
@@ -220,6 +224,6 @@ impl Keys {
     }
 
     pub fn append_to(self, history: &mut History) {
-        history.append(self.changes, self.revision);
+        history.append(self.rows, self.revision);
     }
 }

@@ -3,22 +3,24 @@
 
 mod auth;
 mod keys;
+mod rows;
 mod v2;
 mod v3;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::load::{Replay, Start};
+use super::log::Log;
 use super::membership::{Membership, Peer};
 use super::origin::{Drift, Origin};
 use super::{Member, Raft};
 use crate::error::Result;
 use crate::format::raft::{ConfChangeKind, Entry, Id};
 use crate::format::request::{Request, V3};
+use crate::parallel;
 use crate::version::{Feature, Minor};
 
 pub(super) fn replay(start: Start, how: Replay) -> Result<Member> {
-    let parse = |entry: &Entry| Request::parse(entry.borrowed()).ok_or_else(|| start.log.unreadable(entry));
     let (snapshot, in_db) = (start.snapshot.index, start.db.consistent_index);
     let id = Id(start.log.metadata.member_id);
     let last = start.log.last_index().max(snapshot);
@@ -30,27 +32,27 @@ pub(super) fn replay(start: Start, how: Replay) -> Result<Member> {
     let mut log_needs = BTreeSet::new();
     let mut log_version = start.membership.as_ref().and_then(|membership| membership.version);
     let (mut interest, mut contested) = (keys::Interest::default(), None);
-    for entry in &start.log.entries {
-        let request = parse(entry)?;
+    each_request(&start.log, |entry, request| {
         log_needs.extend(request.needs());
-        log_version = log_version.max(version_set_by(&request));
+        log_version = log_version.max(version_set_by(request));
         // A sole voter commits its whole log when it starts.
         if entry.index == committed + 1 && (how == Replay::WholeLog || truth.conf_state().voters == [id.0]) {
             committed += 1;
         }
         for (copy, applied) in [(&mut truth, membership_index), (&mut db_copy, in_db)] {
             if (applied + 1..=committed).contains(&entry.index) {
-                change_membership(copy, &request).ok_or_else(|| start.log.unreadable(entry))?;
+                change_membership(copy, request).ok_or_else(|| start.log.unreadable(entry))?;
             }
         }
         if let Request::V3(_, request) = request
             && how != Replay::Nothing
             && (in_db + 1..=committed).contains(&entry.index)
         {
-            interest.add_request(&request);
-            contested = contested.or(v3::peers_might_differ(&request, &start.db.backend).then_some(entry.index));
+            interest.add_request(request);
+            contested = contested.or(v3::peers_might_differ(request, &start.db.backend).then_some(entry.index));
         }
-    }
+        Ok(())
+    })?;
     let sole = truth.members.keys().eq([&id]);
 
     let applied = match how {
@@ -71,14 +73,12 @@ pub(super) fn replay(start: Start, how: Replay) -> Result<Member> {
     origin.log_needs.extend(start.log.segments.iter().any(|(_, segment)| segment.padded).then_some(Feature::Db));
     origin.wal_bytes = start.log.segments.iter().map(|(_, segment)| segment.end).sum();
 
-    let Start { snapshot: mark, v2, db, mut log, warnings, .. } = start;
+    let Start { snapshot: mark, v2, db, log, warnings, .. } = start;
     origin.warnings = warnings;
     let mut v3 = v3::Applier::new(db.backend, interest)?;
     let (mut membership, mut v2, mut tail) = (membership, v2::Applier::new(v2), Vec::new());
-    // Parsed again and freed one by one, so that a long log is in memory only once.
-    for entry in std::mem::take(&mut log.entries) {
-        let request = Request::parse(entry.borrowed()).expect("it was parsed above");
-        if let Request::V3(header, request) = &request
+    each_request(&log, |entry, request| {
+        if let Request::V3(header, request) = request
             && (in_db + 1..=applied).contains(&entry.index)
         {
             let version = membership.version.unwrap_or(origin.version);
@@ -86,17 +86,18 @@ pub(super) fn replay(start: Start, how: Replay) -> Result<Member> {
         }
         if entry.index > applied {
             origin.tail_needs.extend(request.needs());
-            origin.tail_version = origin.tail_version.max(version_set_by(&request));
-            tail.push(entry);
-        } else if let Request::V2(request) = &request
+            origin.tail_version = origin.tail_version.max(version_set_by(request));
+            tail.push(entry.clone());
+        } else if let Request::V2(request) = request
             && !request.is_cluster_entry()
         {
             // At each boot etcd replays all v2 entries by its own rules, and later requests rest on the result.
             v2.apply(request, origin.version)?;
         } else if entry.index > membership_index {
-            v2.store.index += change_membership(&mut membership, &request).expect("it was applied above");
+            v2.store.index += change_membership(&mut membership, request).expect("it was applied above");
         }
-    }
+        Ok(())
+    })?;
     origin.updates_directory_ttl = v2.updated_directory;
 
     let applied_term = if applied == mark.index { Some(mark.term) } else { log.term_of(applied) };
@@ -108,6 +109,17 @@ pub(super) fn replay(start: Start, how: Replay) -> Result<Member> {
     }
     assert_eq!(raft.last().1, last, "every entry is applied or kept");
     Ok(Member { id, cluster_id: Id(log.metadata.cluster_id), raft, membership, v2: v2.store, v3: v3.finish(), origin })
+}
+
+/// Visits the log's entries in order. They are parsed on all cores, and not kept parsed, which would take more memory.
+fn each_request(log: &Log, mut visit: impl FnMut(&Entry, &Request) -> Result<()> + Send) -> Result<()> {
+    let parts: Vec<_> = log.entries.chunks(1024).collect();
+    let parse = |n: usize| Ok(parts[n].iter().map(|entry| (entry, Request::parse(entry))).collect::<Vec<_>>());
+    parallel::in_order(parts.len(), parse, |parsed| {
+        parsed
+            .iter()
+            .try_for_each(|(entry, request)| visit(entry, request.as_ref().ok_or_else(|| log.unreadable(entry))?))
+    })
 }
 
 /// The copy of the membership that the data's own etcd believes, and the index that it is current at.
@@ -130,7 +142,7 @@ fn starting_membership(start: &Start) -> (Membership, u64) {
         let mut is_learner: BTreeMap<_, _> =
             at_snapshot(raft.voters, false).chain(at_snapshot(raft.learners, true)).collect();
         for entry in start.log.entries.iter().filter(|entry| entry.index <= db.consistent_index) {
-            if let Some(Request::ConfChange(change)) = Request::parse(entry.borrowed()) {
+            if let Some(Request::ConfChange(change)) = Request::parse(entry) {
                 match change.kind() {
                     ConfChangeKind::Add => _ = is_learner.insert(change.member_id, false),
                     ConfChangeKind::AddLearner => _ = is_learner.entry(change.member_id).or_insert(true),

@@ -212,13 +212,13 @@ fn verify_names_a_voter_that_only_raft_has() {
 
 #[test]
 fn transactions_nest_up_to_the_stated_limit() {
-    use etcd_migrate::format::raft::EntryRef;
+    use etcd_migrate::format::raft::Entry;
     use etcd_migrate::format::request::{Internal, Operation, Request, Step, Txn, V3};
     let parses = |depth| {
         let around = |operation| Txn { success: vec![Step { operation: Some(operation) }], ..Txn::default() };
         let txn = (1..depth).fold(around(Operation::Put(Default::default())), |inner, _| around(Operation::Txn(inner)));
         let data = prost::Message::encode_to_vec(&Internal { v3: Some(V3::Txn(txn)), ..Internal::default() });
-        Request::parse(EntryRef { data: &data, ..EntryRef::default() }).is_some()
+        Request::parse(&Entry { data: data.into(), ..Entry::default() }).is_some()
     };
     assert_eq!([49, 50].map(parses), [true, false]);
 }
