@@ -3,12 +3,13 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::disk::{Disk, Ownership};
+use super::disk::{Disk, Ownership, uncache};
 use super::layout::Layout;
 use super::swap::{ORIGINAL, OUTGOING, STAGING};
 use super::write::{Owners, RaftFiles, Written};
 use super::{Kept, Member, Replay, VersionFile, fence, lock, swap, write};
 use crate::error::{Error, IoContext, Kind, Result};
+use crate::parallel;
 use crate::text::size;
 use crate::version::{Feature, Minor};
 
@@ -183,6 +184,9 @@ impl DataDir {
             (raft.applied, raft.applied_term, raft.state.commit) =
                 (raft.applied + 1, raft.state.term, raft.applied + 1);
         }
+        // Nothing reads the old WAL again, and the new db can use its place in the page cache.
+        let segments = self.layout.segments()?;
+        parallel::for_each(&segments, |name| uncache(&self.layout.wal.join(name.to_string())));
         let staged = self.stage_for(member, target, version)?;
         let written = staged.written;
         self.commit(staged, original).map(|()| written)

@@ -4,12 +4,15 @@ use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 use crate::error::{IoContext, Result};
 
-/// How much is written before the kernel is asked to start on it, so that the final sync has little left to do.
-const WRITE_BEHIND: u64 = 8 << 20;
+/// How much is written before a sync of it begins, so that the final sync has little left to do.
+const SYNC_BEHIND: u64 = 8 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
@@ -64,6 +67,13 @@ pub fn parent_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
+/// Gives the memory that caches a file back to the system. Only a hint, so it cannot fail.
+pub fn uncache(path: &Path) {
+    if let Ok(file) = File::open(path) {
+        let _ = posix_fadvise(file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+    }
+}
+
 impl Disk {
     pub fn observed(observer: Arc<Observer>) -> Self {
         Self(Some(observer))
@@ -110,7 +120,7 @@ impl Disk {
         let create = || File::options().write(true).create_new(true).mode(0o600).open(path);
         let file = self.perform(Operation::Create, path, create)?;
         self.set_ownership(&file, path, ownership)?;
-        Ok(NewFile { disk: self.clone(), file, path: path.into(), end: 0, started: 0 })
+        Ok(NewFile { disk: self.clone(), file: Arc::new(file), path: path.into(), end: 0, started: 0, behind: None })
     }
 
     /// Creates a file of these pieces and syncs it, though not its directory.
@@ -167,10 +177,11 @@ impl Disk {
 
 pub struct NewFile {
     disk: Disk,
-    file: File,
+    file: Arc<File>,
     path: PathBuf,
     end: u64,
     started: u64,
+    behind: Option<SyncBehind>,
 }
 
 impl NewFile {
@@ -181,23 +192,56 @@ impl NewFile {
     pub fn write_at(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.disk.perform(Operation::Write, &self.path, || self.file.write_all_at(bytes, offset))?;
         self.end = self.end.max(offset + bytes.len() as u64);
-        if self.end - self.started >= WRITE_BEHIND {
-            start_writeback(&self.file, self.started..self.end);
+        if self.end - self.started >= SYNC_BEHIND {
+            self.behind.get_or_insert_with(|| SyncBehind::start(self.file.clone())).nudge();
             self.started = self.end;
         }
         Ok(())
     }
 
-    pub fn sync(&self) -> Result<()> {
-        self.disk.perform(Operation::Sync, &self.path, || self.file.sync_all())
+    pub fn sync(&mut self) -> Result<()> {
+        self.disk.perform(Operation::Sync, &self.path, || {
+            self.behind.take().map_or(Ok(()), SyncBehind::finish)?;
+            self.file.sync_all()
+        })
     }
 }
 
-/// Only a hint: a failure shows at the sync.
-#[expect(unsafe_code, reason = "neither std nor nix wraps sync_file_range")]
-fn start_writeback(file: &File, range: std::ops::Range<u64>) {
-    use std::os::fd::AsRawFd;
-    let (offset, length) = (range.start as i64, (range.end - range.start) as i64);
-    // SAFETY: the call takes no pointer, and the descriptor is open for as long as `file` is borrowed.
-    unsafe { nix::libc::sync_file_range(file.as_raw_fd(), offset, length, nix::libc::SYNC_FILE_RANGE_WRITE) };
+/// Syncs a file while it is being written. Merely starting the writeback would leave the disk's own cache to the end.
+struct SyncBehind {
+    wake: mpsc::SyncSender<()>,
+    thread: JoinHandle<io::Result<()>>,
+}
+
+impl SyncBehind {
+    fn start(file: Arc<File>) -> Self {
+        let (wake, woken) = mpsc::sync_channel(1);
+        Self { wake, thread: std::thread::spawn(move || woken.iter().try_for_each(|()| file.sync_data())) }
+    }
+
+    /// Does nothing if a sync is already due, or one has failed.
+    fn nudge(&self) {
+        let _ = self.wake.try_send(());
+    }
+
+    /// The kernel reports a failed write to one sync only, so the last one may succeed after it.
+    fn finish(self) -> io::Result<()> {
+        drop(self.wake);
+        self.thread.join().expect("a sync does not panic")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sync_that_failed_behind_the_writer_fails_the_last_one() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut file = Disk::default().create(&dir.path().join("db"), Ownership::ours(0o600)).unwrap();
+        let cannot_be_synced = File::from(std::os::fd::OwnedFd::from(io::pipe().unwrap().1));
+        file.behind = Some(SyncBehind::start(Arc::new(cannot_be_synced)));
+        file.append(&vec![0; SYNC_BEHIND as usize]).unwrap();
+        assert!(file.sync().unwrap_err().message.starts_with("cannot sync"));
+    }
 }

@@ -159,7 +159,7 @@ pub(super) fn directory(
     }
     tracing::debug!("written; syncing and reading back");
     std::thread::scope(|scope| {
-        let synced = scope.spawn(|| file.as_ref().map_or(Ok(()), NewFile::sync));
+        let synced = scope.spawn(|| file.as_mut().map_or(Ok(()), NewFile::sync));
         let compared = Member::load(to, Replay::Nothing).and_then(|read| {
             let ids = |member: &Member| (member.id, member.cluster_id);
             check_same("the ids", ids(&read) == ids(member))?;

@@ -74,7 +74,7 @@ impl Part {
     }
 
     /// Syncs the file, loads it for `verify`, and only then gives it its name.
-    pub fn finish(self, verify: impl FnOnce(&Member) -> Result<()>) -> Result<Saved> {
+    pub fn finish(mut self, verify: impl FnOnce(&Member) -> Result<()>) -> Result<Saved> {
         self.file.sync()?;
         let read = Member::load_snapshot(&self.path)?;
         verify(&read)?;
