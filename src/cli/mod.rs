@@ -109,10 +109,8 @@ fn check_flags_follow_command(definition: &clap::Command, matches: &clap::ArgMat
 }
 
 pub fn main() -> ExitCode {
-    // Once glibc has freed a block this large it keeps freed batches for reuse, instead of faulting each in afresh.
-    drop(std::hint::black_box(Vec::<u8>::with_capacity(16 << 20)));
-    let definition = ignore_empty_variables(Cli::command());
-    let matches = definition.clone().get_matches();
+    let mut definition = ignore_empty_variables(Cli::command());
+    let matches = definition.get_matches_mut();
     let Cli { command, migration, output } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     output.start_logging();
     let outcome = check_flags_follow_command(&definition, &matches).and_then(|()| match command {
