@@ -1,16 +1,20 @@
 //! Reads and rewrites keys on a running etcd, beside its other clients.
 
+mod edit;
 mod rewrite;
 pub mod room;
 mod scan;
+mod transaction;
 
 use std::time::{Duration, Instant};
 
 use etcd_client::{Client, Error as ClientError, GetOptions, KeyValue, KvClient};
 use tonic::Code;
 
-pub use rewrite::{Bookmark, Edit, Fate, Rewriter};
+pub use edit::{Edit, Fate};
+pub use rewrite::Rewriter;
 pub use scan::{Range, Scan};
+pub use transaction::Bookmark;
 
 use crate::client::{Connection, request_failed};
 use crate::error::Result;

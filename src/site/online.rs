@@ -3,7 +3,7 @@
 use tokio::task::block_in_place;
 
 use super::ledger::{self, Cursor, Ledger, Record};
-use super::rehearsal::{check_ahead, each_page, edits, rehearse};
+use super::rehearsal::{Rehearsal, check_ahead, each_page, edits, rehearse};
 use super::task::Task;
 use super::{Direction, Due, Report, Steps};
 use crate::error::{Error, Kind, Result};
@@ -78,7 +78,7 @@ impl Steps {
                 Kind::Refused if done.is_empty() => task.name(error),
                 _ => stopped(error, "This step changed nothing in this run."),
             })?;
-            let report = perform(store, task, &mut live, &rehearsal).await.map_err(|error| {
+            let report = perform(store, task, &mut live, rehearsal).await.map_err(|error| {
                 stopped(error, "The step may be partly done. The same command resumes it, and transforms no key twice.")
             })?;
             reports.push(report);
@@ -90,9 +90,8 @@ impl Steps {
     pub async fn rehearse_online(&self, store: &Store, ledger: &Ledger, due: &[Due]) -> Result<Vec<Report>> {
         let mut reports = Vec::new();
         for task in &block_in_place(|| self.tasks(due))? {
-            reports.push(
-                rehearse(store, task, ledger.records.get(&task.step.name)).await.map_err(|error| task.name(error))?,
-            );
+            let rehearsal = rehearse(store, task, ledger.records.get(&task.step.name)).await;
+            reports.push(rehearsal.map_err(|error| task.name(error))?.report);
         }
         Ok(reports)
     }
@@ -136,10 +135,10 @@ impl Rewriter for Run<'_> {
     }
 }
 
-async fn perform(store: &Store, task: &Task<'_>, live: &mut LiveLedger, rehearsal: &Report) -> Result<Report> {
+async fn perform(store: &Store, task: &Task<'_>, live: &mut LiveLedger, rehearsal: Rehearsal) -> Result<Report> {
+    let Rehearsal { report: expected, start_revision, kept } = rehearsal;
     let name = &task.step.name;
     let mut record = live.ledger.record_for(task);
-    let (_, start_revision) = store.get(&ledger::key(name)).await?;
     let fresh = Cursor { direction: task.direction, start_revision, after: Vec::new(), own_keys: 0, run: 0 };
     let cursor = Cursor { run: fastrand::u32(..), ..record.unfinished.take().unwrap_or(fresh) };
     record.unfinished = Some(cursor.clone());
@@ -148,14 +147,16 @@ async fn perform(store: &Store, task: &Task<'_>, live: &mut LiveLedger, rehearsa
     }
     live.set(store, name, Some(record.clone())).await?;
 
-    let keys = rehearsal.added.count.max(rehearsal.changed.count + rehearsal.deleted.count);
+    let keys = expected.added.count.max(expected.changed.count + expected.deleted.count);
     let progress = Progress::new(&format!("step {name}"), keys);
     let mut run = Run { task, record, report: Report::new(task), progress };
     let mut bookmark = live.bookmark(name);
-    for prefix in task.reads.list() {
-        store
-            .rewrite(store.scan(Range::prefix(&prefix[..]).after(&cursor.after)), &mut run, Some(&mut bookmark))
-            .await?;
+    store.commit_all(kept.edits, &mut run, &mut bookmark).await?;
+    if let Some(done) = kept.up_to {
+        for prefix in task.reads.list() {
+            let rest = Range::prefix(&prefix[..]).after(&cursor.after).after(&done);
+            store.rewrite(store.scan(rest), &mut run, Some(&mut bookmark)).await?;
+        }
     }
     let Run { mut record, mut report, .. } = run;
     let own_keys = record.unfinished.take().map_or(0, |cursor| cursor.own_keys);

@@ -4,12 +4,41 @@ use std::collections::BTreeMap;
 
 use tokio::task::block_in_place;
 
-use super::ledger::{Ledger, Record};
+use super::ledger::{self, Ledger, Record};
 use super::report::{Report, Targets, occupied};
 use super::task::{Stored, Task};
 use crate::error::{Error, Result};
 use crate::online::{Edit, Entry, Fate, Range, Store, room};
 use crate::text::printable;
+
+/// How much of a rehearsal's edits is kept for the real run. Past that, the keys are read and shown again.
+const KEPT_BYTES: usize = 64 << 20;
+
+pub struct Rehearsal {
+    pub report: Report,
+    /// The store's revision before the first key was read.
+    pub start_revision: i64,
+    pub kept: Kept,
+}
+
+/// The first of a step's edits.
+pub struct Kept {
+    pub edits: Vec<(Entry, Edit)>,
+    /// They cover the keys up to this one; all keys if it is `None`.
+    pub up_to: Option<Vec<u8>>,
+    room: usize,
+}
+
+impl Kept {
+    fn add(&mut self, entry: &Entry, edit: Edit) {
+        if self.up_to.is_some() {
+            return;
+        }
+        self.room = self.room.saturating_sub(size_of::<(Entry, Edit)>() + edit.request_bytes(&entry.key));
+        self.up_to = (self.room == 0).then(|| entry.key.clone());
+        self.edits.push((Entry { key: entry.key.clone(), value: Vec::new(), ..*entry }, edit));
+    }
+}
 
 fn stored(entry: &Entry) -> Stored<'_> {
     Stored { key: &entry.key, value: &entry.value, lease: entry.lease }
@@ -63,8 +92,11 @@ pub async fn check_ahead(store: &Store, tasks: &[Task<'_>], ledger: &Ledger, fir
 }
 
 /// Finds a veto, a failing plugin, a clash of keys, a value that the API servers could not decrypt, or a lack of room.
-pub async fn rehearse(store: &Store, task: &Task<'_>, record: Option<&Record>) -> Result<Report> {
+pub async fn rehearse(store: &Store, task: &Task<'_>, record: Option<&Record>) -> Result<Rehearsal> {
     check(store, task, record).await?;
+    let (_, start_revision) = store.get(&ledger::key(&task.step.name)).await?;
+    // Edits that name a lease have to wait until it is granted.
+    let mut kept = Kept { edits: Vec::new(), up_to: task.lease_to_grant().map(|_| Vec::new()), room: KEPT_BYTES };
     let (mut report, mut targets, mut rekeyed) = (Report::new(task), Targets::default(), BTreeMap::new());
     let mut growth = 0;
     let tally = |page: &[Entry]| {
@@ -83,18 +115,17 @@ pub async fn rehearse(store: &Store, task: &Task<'_>, record: Option<&Record>) -
                 }
             }
             growth += if edit.fate == Fate::Delete { room::cost(&entry.key, &[]) } else { 0 };
+            kept.add(entry, edit);
         }
         Ok(())
     };
     let after = record.and_then(|record| record.unfinished.as_ref()).map_or(&[][..], |cursor| &cursor.after);
     each_page(store, task.reads.list(), after, false, tally).await?;
-    if !targets.is_empty() {
-        let vacant =
-            |entry: &Entry| targets.source_of(&entry.key).map_or(Ok(()), |from| Err(occupied(from, &entry.key)));
-        each_page(store, task.writes.list(), &[], true, |page| page.iter().try_for_each(vacant)).await?;
-    }
+    let added_to: Vec<_> = task.writes.list().iter().filter(|prefix| targets.any_under(prefix)).cloned().collect();
+    let vacant = |entry: &Entry| targets.source_of(&entry.key).map_or(Ok(()), |from| Err(occupied(from, &entry.key)));
+    each_page(store, &added_to, &[], true, |page| page.iter().try_for_each(vacant)).await?;
     require_in_use(store, task, rekeyed).await?;
-    room::check(store, growth).await.map(|()| report)
+    room::check(store, growth).await.map(|()| Rehearsal { report, start_revision, kept })
 }
 
 /// One value under a key that a running API server lacks breaks its lists. A value of the same resource that is under

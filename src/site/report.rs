@@ -122,6 +122,10 @@ impl Targets {
         self.0.is_empty()
     }
 
+    pub fn any_under(&self, prefix: &[u8]) -> bool {
+        self.0.keys().any(|key| key.starts_with(prefix))
+    }
+
     pub fn source_of(&self, key: &[u8]) -> Option<&[u8]> {
         self.0.get(key).map(|source| &**source)
     }

@@ -139,15 +139,23 @@ fn a_veto_or_a_fault_on_the_last_key_is_found_before_the_first_write() {
 
 #[test]
 fn concurrent_updates_are_kept_and_deleted_keys_stay_deleted() {
-    const KEYS: usize = 600;
-    let (site, etcd) = running(V3_5, KEYS);
+    append_beside_a_busy_client(600, &["apply", "--rate", "300"]);
+}
+
+#[test]
+fn a_transaction_that_is_on_its_way_fails_with_the_one_before_it() {
+    append_beside_a_busy_client(9000, &["apply"]);
+}
+
+fn append_beside_a_busy_client(keys: usize, arguments: &[&str]) {
+    let (site, etcd) = running(V3_5, keys);
     let done = AtomicBool::new(false);
-    let mut expected = numbered("/app/", KEYS, "v");
+    let mut expected = numbered("/app/", keys, "v");
     let interfere = async {
         let (mut client, mut random) = (etcd.client().await, fastrand::Rng::with_seed(4));
         while !done.load(Ordering::Relaxed) {
             // One key is as busy as a client can make it.
-            let number = if random.bool() { 300 } else { random.usize(..KEYS) };
+            let number = if random.bool() { 300 } else { random.usize(..keys) };
             let key = format!("/app/{number:04}");
             let Some(kv) = client.get(&*key, None).await.unwrap().take_kvs().pop() else { continue };
             if number % 10 == 1 {
@@ -164,12 +172,12 @@ fn concurrent_updates_are_kept_and_deleted_keys_stay_deleted() {
     };
     let applied = std::thread::scope(|scope| {
         scope.spawn(|| block_on(interfere));
-        let applied = site.steps(&[&unruly("append")]).online(&["apply", "--rate", "300"]);
+        let applied = site.steps(&[&unruly("append")]).online(arguments);
         done.store(true, Ordering::Relaxed);
         applied
     });
     applied.ok();
-    assert!(expected.len() < KEYS && expected["/app/0300"].starts_with("uu"), "the other client did nothing");
+    assert!(expected.len() < keys && expected["/app/0300"].starts_with("uu"), "the other client did nothing");
     expected.values_mut().for_each(|value| value.push('+'));
     assert_eq!(values(&etcd), expected);
 }
@@ -197,6 +205,17 @@ fn a_killed_run_resumes_after_a_compaction_or_offline_and_transforms_no_key_twic
         assert_eq!(values(&etcd), numbered(prefix, 300, value));
         assert_eq!(states(&site.online(&["status", "-o", "json"]).ok()), ["applied"]);
     }
+}
+
+#[test]
+fn edits_beyond_those_that_the_rehearsal_keeps_are_each_made_once() {
+    let (site, etcd) = running(V3_5, 0);
+    // 70 MB in all.
+    let large = "v".repeat(700_000);
+    numbered("/app/", 100, &large).into_iter().for_each(|pair| put_all(&etcd, [pair]));
+    let nested = RENAME.replace("/new/", "/app/z/");
+    site.steps(&[&unruly("append"), &nested]).online(&["apply"]).ok().says("100 changed").says("100 keys added");
+    assert!(values(&etcd) == numbered("/app/z/", 100, &(large + "+")));
 }
 
 #[test]
@@ -259,11 +278,11 @@ fn lossy_proxy(port: u16, marker: &'static [u8]) -> (String, Arc<AtomicUsize>) {
 
 #[test]
 fn a_transaction_whose_reply_is_lost_is_not_made_twice() {
-    let (site, etcd) = running(V3_5, 600);
+    let (site, etcd) = running(V3_5, 2000);
     let (url, transactions) = lossy_proxy(site.node.client_port, b"own_keys");
-    run(&mut site.steps(&[&unruly("append")]).command(&["apply", "--endpoints", &url])).ok().says("600 changed");
-    assert_eq!(values(&etcd), numbered("/app/", 600, "v+"));
-    assert!(transactions.load(Ordering::SeqCst) > 6, "nothing was sent again");
+    run(&mut site.steps(&[&unruly("append")]).command(&["apply", "--endpoints", &url])).ok().says("2,000 changed");
+    assert_eq!(values(&etcd), numbered("/app/", 2000, "v+"));
+    assert!(transactions.load(Ordering::SeqCst) > 20, "nothing was sent again");
 }
 
 #[test]
