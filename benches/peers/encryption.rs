@@ -12,7 +12,7 @@ use etcd_client::{Txn, TxnOp};
 use serde_json::{Value, json};
 
 use crate::data::{self, QUOTA, copy_of, db};
-use crate::measure::{self, Cost, copy_and_sync, median, report, timed};
+use crate::measure::{self, Cost, copy_and_sync, medians, report, timed};
 use crate::support::{ApiServer, Etcd, Minor, Node, migrate, run};
 
 const ETCD: Minor = Minor(3, 5);
@@ -64,62 +64,71 @@ fn rewrite(data: [&str; 2], config: &Path, flags: &[&str]) -> Cost {
     )
 }
 
-fn offline(dir: &Path, config: &Path) -> Cost {
+fn rewrite_stopped(dir: &Path, config: &Path) -> Cost {
     rewrite(["--data-dir", dir.to_str().unwrap()], config, &[])
 }
 
 fn with_etcd(secrets: usize, work: impl Fn(&Etcd) -> Cost) -> Cost {
-    let dir = plain_secrets(secrets);
-    median(|| {
-        let copy = copy_of(&dir);
-        work(&Node::new(copy.path()).with(&[QUOTA, "--heartbeat-interval=100", "--election-timeout=1000"]).start(ETCD))
-    })
+    let copy = copy_of(&plain_secrets(secrets));
+    work(&Node::new(copy.path()).with(&[QUOTA, "--heartbeat-interval=100", "--election-timeout=1000"]).start(ETCD))
 }
 
 fn serve(etcd: &Etcd, config: &Path) -> ApiServer {
     ApiServer::start(etcd, &[&format!("--encryption-provider-config={}", config.display())])
 }
 
-fn kubectl_replace(api: &ApiServer) -> Cost {
-    timed(|| {
-        let mut get =
-            api.kubectl().args(["get", "secrets", "-A", "-o", "json"]).stdout(Stdio::piped()).spawn().unwrap();
-        let replaced = run(api.kubectl().args(["replace", "-f", "-"]).stdin(get.stdout.take().unwrap())).ok();
-        assert!(get.wait().unwrap().success());
-        assert_eq!(replaced.stdout.lines().count(), SAMPLE);
+fn kubectl_replace(config: &Path) -> Cost {
+    with_etcd(SAMPLE, |etcd| {
+        let api = serve(etcd, config);
+        timed(|| {
+            let mut get =
+                api.kubectl().args(["get", "secrets", "-A", "-o", "json"]).stdout(Stdio::piped()).spawn().unwrap();
+            let replaced = run(api.kubectl().args(["replace", "-f", "-"]).stdin(get.stdout.take().unwrap())).ok();
+            assert!(get.wait().unwrap().success());
+            assert_eq!(replaced.stdout.lines().count(), SAMPLE);
+        })
     })
 }
 
-pub fn run_all() {
-    let kms = kms::TestKms::start();
-    let aesgcm = json!({"aesgcm": {"keys": [{"name": "a", "secret": BASE64_STANDARD.encode([1; 32])}]}});
-    let (identity, kms_v2) = (json!({"identity": {}}), kms.provider("v2"));
-    let (to_aesgcm, to_kms) = (config(&[&aesgcm, &identity]), config(&[&kms_v2, &aesgcm, &identity]));
-    let (to_aesgcm, to_kms) = (to_aesgcm.path(), to_kms.path());
-
-    let sample = with_etcd(SAMPLE, |etcd| kubectl_replace(&serve(etcd, to_aesgcm)));
+fn report_beside_kubectl(job: &str, secrets: usize, ours: Cost, sample: Cost, others: &[(&str, Cost)]) {
     let name = format!("kubectl replace, scaled from {:.0} secrets a second", SAMPLE as f64 / sample.seconds);
-    let kubectl =
-        |secrets: usize| (name.as_str(), Cost { seconds: sample.seconds * (secrets / SAMPLE) as f64, ..sample });
+    let scaled = Cost { seconds: sample.seconds * (secrets / SAMPLE) as f64, ..sample };
+    report(&format!("{job}, {secrets} secrets"), ours, &[&[(&*name, scaled)], others].concat());
+}
 
+fn aesgcm_and_identity() -> [Value; 2] {
+    [json!({"aesgcm": {"keys": [{"name": "a", "secret": BASE64_STANDARD.encode([1; 32])}]}}), json!({"identity": {}})]
+}
+
+pub fn offline() {
+    let (kms, [aesgcm, identity]) = (kms::TestKms::start(), aesgcm_and_identity());
+    let (to_aesgcm, to_kms) = (config(&[&aesgcm, &identity]), config(&[&kms.provider("v2"), &aesgcm, &identity]));
+    let (to_aesgcm, to_kms) = (to_aesgcm.path(), to_kms.path());
     let plain = plain_secrets(SECRETS);
     let sealed = copy_of(&plain);
-    offline(sealed.path(), to_aesgcm);
-    let peers = [kubectl(SECRETS), ("cp + fsync of the new db", copy_and_sync(&db(sealed.path())))];
-    for (job, dir, config) in [
-        ("plain to aesgcm", plain.as_path(), to_aesgcm),
-        ("plain to KMS v2", &plain, to_kms),
-        ("aesgcm to KMS v2", sealed.path(), to_kms),
-    ] {
-        report(&format!("offline, {job}, 250,000 secrets"), median(|| offline(copy_of(dir).path(), config)), &peers);
+    rewrite_stopped(sealed.path(), to_aesgcm);
+    let costs = medians(&[
+        &|| kubectl_replace(to_aesgcm),
+        &|| copy_and_sync(&db(sealed.path())),
+        &|| rewrite_stopped(copy_of(&plain).path(), to_aesgcm),
+        &|| rewrite_stopped(copy_of(&plain).path(), to_kms),
+        &|| rewrite_stopped(copy_of(sealed.path()).path(), to_kms),
+    ]);
+    for (job, ours) in ["plain to aesgcm", "plain to KMS v2", "aesgcm to KMS v2"].into_iter().zip(&costs[2..]) {
+        report_beside_kubectl(job, SECRETS, *ours, costs[0], &[("cp + fsync of the new db", costs[1])]);
     }
+}
 
-    let alone = with_etcd(ONLINE, |etcd| rewrite(["--endpoints", &etcd.url()], to_aesgcm, &["--force"]));
-    report("online, no API server, 100,000 secrets", alone, &[kubectl(ONLINE)]);
-    let watched = with_etcd(WATCHED, |etcd| {
-        let api = serve(etcd, to_aesgcm);
+pub fn online() {
+    let config = config(&aesgcm_and_identity().each_ref());
+    let alone = |etcd: &Etcd| rewrite(["--endpoints", &etcd.url()], config.path(), &["--force"]);
+    let watched = |etcd: &Etcd| {
+        let api = serve(etcd, config.path());
         run(api.kubectl().args(["create", "secret", "generic", "witness"])).ok();
-        rewrite(["--endpoints", &etcd.url()], to_aesgcm, &[])
-    });
-    report("online, an API server watching, 25,000 secrets", watched, &[kubectl(WATCHED)]);
+        rewrite(["--endpoints", &etcd.url()], config.path(), &[])
+    };
+    let costs =
+        medians(&[&|| kubectl_replace(config.path()), &|| with_etcd(ONLINE, alone), &|| with_etcd(WATCHED, watched)]);
+    report_beside_kubectl("no API server", ONLINE, costs[1], costs[0], &[]);
+    report_beside_kubectl("an API server watching", WATCHED, costs[2], costs[0], &[]);
 }

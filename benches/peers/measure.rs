@@ -43,24 +43,35 @@ pub fn runs(default: usize) -> usize {
     std::env::var("BENCH_RUNS").map_or(default, |runs| runs.parse().unwrap())
 }
 
-/// The median of `BENCH_RUNS` (default 3) attempts.
-pub fn median(mut attempt: impl FnMut() -> Cost) -> Cost {
-    let runs = runs(3);
-    let mut costs: Vec<_> = (0..runs).map(|_| attempt()).collect();
-    costs.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
-    costs[runs / 2]
+pub type Attempt<'a> = &'a dyn Fn() -> Cost;
+
+/// The median of `BENCH_RUNS` (default 3) runs of each. They take turns, so that a slow minute hits all of them.
+pub fn medians(attempts: &[Attempt]) -> Vec<Cost> {
+    let rounds: Vec<Vec<_>> = (0..runs(3)).map(|_| attempts.iter().map(|attempt| attempt()).collect()).collect();
+    let median = |n: usize| {
+        let mut costs: Vec<_> = rounds.iter().map(|round| round[n]).collect();
+        costs.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        costs[costs.len() / 2]
+    };
+    (0..attempts.len()).map(median).collect()
+}
+
+/// Measures a job beside its peers, and reports it.
+pub fn compare(job: &str, ours: Attempt, peers: &[(&str, Attempt)]) {
+    let (names, theirs): (Vec<_>, Vec<_>) = peers.iter().copied().unzip();
+    let mut costs = medians(&[&[ours], &theirs[..]].concat()).into_iter();
+    report(job, costs.next().unwrap(), &names.into_iter().zip(costs).collect::<Vec<_>>());
 }
 
 /// The physical limit of a rewrite: `cp` plus fsync.
 pub fn copy_and_sync(file: &Path) -> Cost {
-    median(|| {
-        let scratch = crate::data::scratch();
-        let copy = scratch.path().join("copy");
-        run(&mut Command::new("sync")).ok();
-        timed(|| {
-            run(Command::new("cp").arg("--reflink=never").arg(file).arg(&copy)).ok();
-            std::fs::File::open(&copy).unwrap().sync_all().unwrap();
-        })
+    let scratch = crate::data::scratch();
+    let copy = scratch.path().join("copy");
+    std::io::copy(&mut std::fs::File::open(file).unwrap(), &mut std::io::sink()).unwrap();
+    run(&mut Command::new("sync")).ok();
+    timed(|| {
+        run(Command::new("cp").arg("--reflink=never").arg(file).arg(&copy)).ok();
+        std::fs::File::open(&copy).unwrap().sync_all().unwrap();
     })
 }
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::data::{self, QUOTA, copy_of, db};
-use crate::measure::{self, Cost, copy_and_sync, median, report, timed};
+use crate::measure::{self, Attempt, Cost, compare, copy_and_sync, timed};
 use crate::support::etcd::program;
 use crate::support::process::isolated;
 use crate::support::{Etcd, Minor, Node, block_on, migrate};
@@ -12,8 +12,8 @@ pub fn migrate_in_place(dir: &Path, target: &str, flags: &[&str]) -> Cost {
     measure::command(migrate().arg("--data-dir").arg(dir).args(["--target-version", target]).args(flags))
 }
 
-fn migrate_copy(dir: &Path, target: &str, flags: &[&str]) -> Cost {
-    median(|| migrate_in_place(copy_of(dir).path(), target, flags))
+pub fn migrate_copy(dir: &Path, target: &str, flags: &[&str]) -> Cost {
+    migrate_in_place(copy_of(dir).path(), target, flags)
 }
 
 /// Starts an etcd with its default timeouts, as Kubernetes' tool does, lets `work` use it, and stops it.
@@ -42,51 +42,55 @@ pub fn start_each(dir: &Path, minors: impl Iterator<Item = u64>) -> Cost {
 
 pub fn upgrade() {
     let dir = data::gigabyte(Minor(3, 2));
-    let ours = migrate_copy(&dir, "3.7", &[]);
-    let theirs = median(|| start_each(copy_of(&dir).path(), 3..=6));
-    report(
+    compare(
         "3.2 to 3.7, 1 GB",
-        ours,
-        &[("starting 3.3, 3.4, 3.5 and 3.6", theirs), ("cp + fsync", copy_and_sync(&db(&dir)))],
+        &|| migrate_copy(&dir, "3.7", &[]),
+        &[
+            ("starting 3.3, 3.4, 3.5 and 3.6", &|| start_each(copy_of(&dir).path(), 3..=6)),
+            ("cp + fsync", &|| copy_and_sync(&db(&dir))),
+        ],
     );
 
     let done = copy_of(&dir);
     migrate_in_place(done.path(), "3.7", &[]);
-    report("nothing to do, 1 GB", median(|| migrate_in_place(done.path(), "3.7", &[])), &[]);
+    compare("nothing to do, 1 GB", &|| migrate_in_place(done.path(), "3.7", &[]), &[]);
+}
+
+/// What `etcdctl snapshot save` gets from an etcd that is started for it.
+pub fn save_from_server(dir: &Path, minor: Minor, snapshot: &Path) -> Cost {
+    with_server(copy_of(dir).path(), minor, |etcd| {
+        etcd.etcdctl(&["snapshot", "save", snapshot.to_str().unwrap()]).ok();
+    })
 }
 
 pub fn rollback() {
     let dir = data::gigabyte(Minor(3, 5));
-    let ours = migrate_copy(&dir, "3.4", &[]);
-    let theirs = median(|| {
-        let (copy, out) = (copy_of(&dir), data::scratch());
+    let theirs = || {
+        let out = data::scratch();
         let snapshot = out.path().join("snapshot");
-        let saved = with_server(copy.path(), Minor(3, 5), |etcd| {
-            etcd.etcdctl(&["snapshot", "save", snapshot.to_str().unwrap()]).ok();
-        });
         let mut restore = isolated(program("etcdctl", Minor(3, 4)));
-        saved.then(measure::command(
-            restore.args(["snapshot", "restore"]).arg(&snapshot).arg("--data-dir").arg(out.path().join("data")),
-        ))
-    });
-    report(
+        restore.args(["snapshot", "restore"]).arg(&snapshot).arg("--data-dir").arg(out.path().join("data"));
+        save_from_server(&dir, Minor(3, 5), &snapshot).then(measure::command(&mut restore))
+    };
+    compare(
         "3.5 to 3.4, 1 GB",
-        ours,
-        &[("start, snapshot save, stop, restore", theirs), ("cp + fsync", copy_and_sync(&db(&dir)))],
+        &|| migrate_copy(&dir, "3.4", &[]),
+        &[("start, snapshot save, stop, restore", &theirs), ("cp + fsync", &|| copy_and_sync(&db(&dir)))],
     );
 }
 
-pub fn convert_beside_etcdctl(job: &str, dir: &Path, ours: Cost) {
-    let theirs = median(|| {
+pub fn convert_beside_etcdctl(job: &str, dir: &Path, ours: Attempt) {
+    let theirs = || {
         let copy = copy_of(dir);
         measure::command(isolated(program("etcdctl", Minor(3, 4))).args(["migrate", "--data-dir"]).arg(copy.path()))
-    });
-    report(job, ours, &[("etcdctl migrate 3.4", theirs)]);
+    };
+    compare(job, ours, &[("etcdctl migrate 3.4", &theirs)]);
 }
 
 pub fn convert() {
     let dir = data::v2_keys("v2-100k", 100_000, 900);
-    convert_beside_etcdctl("v2 to v3, 100,000 keys", &dir, migrate_copy(&dir, "3.4", &["--target-storage", "etcd3"]));
+    let ours = || migrate_copy(&dir, "3.4", &["--target-storage", "etcd3"]);
+    convert_beside_etcdctl("v2 to v3, 100,000 keys", &dir, &ours);
 }
 
 pub fn verify() {
@@ -100,13 +104,10 @@ pub fn verify() {
     };
     let (db_bytes, wal_bytes) = (bytes("member/snap") as f64, bytes("member/wal") as f64);
     let per_gigabyte = |cost: Cost, bytes: f64| Cost { seconds: cost.seconds * 1e9 / bytes, ..cost };
-    let ours = median(|| measure::command(migrate().arg("verify").arg(dir.path())));
-    let theirs = median(|| {
-        measure::command(isolated(program("etcdutl", Minor::NEWEST)).args(["snapshot", "status"]).arg(db(dir.path())))
-    });
-    report(
-        "verify, per GB of db and WAL",
-        per_gigabyte(ours, db_bytes + wal_bytes),
-        &[("etcdutl snapshot status", per_gigabyte(theirs, db_bytes))],
-    );
+    let ours = || per_gigabyte(measure::command(migrate().arg("verify").arg(dir.path())), db_bytes + wal_bytes);
+    let theirs = || {
+        let mut status = isolated(program("etcdutl", Minor::NEWEST));
+        per_gigabyte(measure::command(status.args(["snapshot", "status"]).arg(db(dir.path()))), db_bytes)
+    };
+    compare("verify, per GB of db and WAL", &ours, &[("etcdutl snapshot status", &theirs)]);
 }

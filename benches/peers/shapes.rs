@@ -8,8 +8,8 @@ use etcd_client::PutOptions;
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 use crate::data::{self, concurrently, copy_of, db, key, put_keys, value, written_by};
-use crate::measure::{self, Cost, median, report, timed};
-use crate::migration::{convert_beside_etcdctl, migrate_in_place, start_each};
+use crate::measure::{self, Attempt, Cost, compare, timed};
+use crate::migration::{convert_beside_etcdctl, migrate_in_place, save_from_server, start_each};
 use crate::support::etcd::program;
 use crate::support::process::isolated;
 use crate::support::{Minor, migrate, run};
@@ -81,71 +81,78 @@ fn settle(dir: &Path) {
 
 /// For a command that leaves its input alone.
 fn reading(dir: &Path, work: impl Fn(&Path) -> Cost) -> Cost {
-    median(|| {
-        let out = data::scratch();
-        settle(dir);
-        work(&out.path().join("out"))
-    })
+    let out = data::scratch();
+    settle(dir);
+    work(&out.path().join("out"))
 }
 
 fn changing(dir: &Path, work: impl Fn(&Path) -> Cost) -> Cost {
-    median(|| {
-        let copy = copy_of(dir);
-        settle(copy.path());
-        work(copy.path())
-    })
+    let copy = copy_of(dir);
+    settle(copy.path());
+    work(copy.path())
+}
+
+fn etcdutl() -> Command {
+    isolated(program("etcdutl", Minor::NEWEST))
 }
 
 fn v3_shape(name: &str, dir: &Path) {
-    let etcdutl = || isolated(program("etcdutl", Minor::NEWEST));
+    let job = |job: &str| format!("{name}: {job}");
+    let beside_etcdutl = |what: &str, ours: Attempt, peer: &str, theirs: Attempt| {
+        // etcdutl does not see what is only in the WAL, so there it is no peer.
+        compare(&job(what), ours, (name != "wal-tail").then_some((peer, theirs)).as_slice());
+    };
     let ours = |arguments: &[&str]| {
         reading(dir, |_| measure::command(migrate().arg(arguments[0]).arg(dir).args(&arguments[1..])))
     };
-    let job = |job: &str| format!("{name}: {job}");
-    // etcdutl does not see what is only in the WAL, so there it is no peer.
-    let on_db =
-        |peer: &'static str, cost: &dyn Fn() -> Cost| Vec::from_iter((name != "wal-tail").then(|| (peer, cost())));
 
-    let copy = reading(dir, |out| {
+    let copy = |out: &Path| {
         timed(|| {
             let from = if name == "wal-tail" { dir.join("member/wal") } else { db(dir) };
             run(Command::new("cp").args(["-r", "--reflink=never"]).arg(from).arg(out)).ok();
             run(Command::new("sync").arg("-f").arg(out)).ok();
         })
-    });
-    let peers = [("starting 3.6", changing(dir, |dir| start_each(dir, 6..=6))), ("cp + fsync", copy)];
-    report(&job("3.5 to 3.7"), changing(dir, |dir| migrate_in_place(dir, "3.7", &[])), &peers);
+    };
+    compare(
+        &job("3.5 to 3.7"),
+        &|| changing(dir, |dir| migrate_in_place(dir, "3.7", &[])),
+        &[("starting 3.6", &|| changing(dir, |dir| start_each(dir, 6..=6))), ("cp + fsync", &|| reading(dir, copy))],
+    );
 
-    let compact = changing(dir, |dir| measure::command(migrate().args(["compact", "--data-dir"]).arg(dir)));
+    let compact = || changing(dir, |dir| measure::command(migrate().args(["compact", "--data-dir"]).arg(dir)));
     let defrag = || changing(dir, |dir| measure::command(etcdutl().args(["defrag", "--data-dir"]).arg(dir)));
-    report(&job("compact"), compact, &on_db("etcdutl defrag", &defrag));
+    beside_etcdutl("compact", &compact, "etcdutl defrag", &defrag);
 
     // etcdutl opens a db for writing even to read it.
     let status = || changing(dir, |dir| measure::command(etcdutl().args(["snapshot", "status"]).arg(db(dir))));
-    report(&job("verify"), ours(&["verify"]), &on_db("etcdutl snapshot status", &status));
+    beside_etcdutl("verify", &|| ours(&["verify"]), "etcdutl snapshot status", &status);
     let hash = || changing(dir, |dir| measure::command(etcdutl().arg("hashkv").arg(db(dir))));
-    report(&job("inspect, with the hash"), ours(&["inspect"]), &on_db("etcdutl hashkv", &hash));
-    report(&job("get"), ours(&["get", &key(0)]), &[]);
-    report(&job("analyze"), ours(&["analyze"]), &[]);
-    report(&job("diff with itself"), ours(&["diff", dir.to_str().unwrap()]), &[]);
+    beside_etcdutl("inspect, with the hash", &|| ours(&["inspect"]), "etcdutl hashkv", &hash);
+    compare(&job("get"), &|| ours(&["get", &key(0)]), &[]);
+    compare(&job("analyze"), &|| ours(&["analyze"]), &[]);
+    compare(&job("diff with itself"), &|| ours(&["diff", dir.to_str().unwrap()]), &[]);
 
+    let save = |to: &Path| measure::command(migrate().args(["snapshot", "save"]).arg(to).arg("--data-dir").arg(dir));
+    compare(&job("snapshot save"), &|| reading(dir, save), &[]);
+    restore_beside_etcdutl(&job("restore our snapshot, warm"), save);
+    if name == "1gb" {
+        // A server's has its free and part-filled pages too, which makes it half as large again.
+        restore_beside_etcdutl(&job("restore etcd's snapshot, warm"), |to| save_from_server(dir, WRITER, to));
+    }
+}
+
+fn restore_beside_etcdutl(job: &str, save: impl Fn(&Path) -> Cost) {
     let saved = data::scratch();
     let snapshot = saved.path().join("snapshot");
-    let save = |to: &Path| measure::command(migrate().args(["snapshot", "save"]).arg(to).arg("--data-dir").arg(dir));
-    report(&job("snapshot save"), reading(dir, save), &[]);
     save(&snapshot);
-    let restore = |tool: &dyn Fn() -> Command| {
-        median(|| {
-            measure::command(
-                tool()
-                    .args(["snapshot", "restore"])
-                    .arg(&snapshot)
-                    .arg("--data-dir")
-                    .arg(data::scratch().path().join("out")),
-            )
-        })
+    let restore = |mut tool: Command| {
+        let out = data::scratch();
+        run(&mut Command::new("sync")).ok();
+        measure::command(
+            tool.args(["snapshot", "restore"]).arg(&snapshot).arg("--data-dir").arg(out.path().join("out")),
+        )
     };
-    report(&job("snapshot restore, warm"), restore(&migrate), &[("etcdutl snapshot restore", restore(&etcdutl))]);
+    compare(job, &|| restore(migrate()), &[("etcdutl snapshot restore", &|| restore(etcdutl()))]);
 }
 
 pub fn run_all() {
@@ -156,7 +163,7 @@ pub fn run_all() {
     }
     if wanted("v2-keys") {
         let dir = data::v2_keys("v2-million", 1_000_000, 100);
-        let ours = changing(&dir, |dir| migrate_in_place(dir, "3.4", &["--target-storage", "etcd3"]));
-        convert_beside_etcdctl("v2-keys: v2 to v3, a million keys", &dir, ours);
+        let ours = || changing(&dir, |dir| migrate_in_place(dir, "3.4", &["--target-storage", "etcd3"]));
+        convert_beside_etcdctl("v2-keys: v2 to v3, a million keys", &dir, &ours);
     }
 }

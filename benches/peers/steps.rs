@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use crate::data::{self, QUOTA, copy_of, key, put_keys, value};
-use crate::measure::{self, median, report, timed};
-use crate::migration::migrate_in_place;
+use crate::data::{self, QUOTA, key, put_keys, value};
+use crate::measure::{self, compare, medians, report, timed};
+use crate::migration::migrate_copy;
 use crate::support::fixture::fixtures_dir;
 use crate::support::{Minor, Node, block_on, migrate};
 
@@ -22,15 +22,16 @@ fn steps_file(folder: &Path, step: &str) -> String {
 
 pub fn offline() {
     let (dir, folder) = (data::gigabyte(Minor(3, 2)), data::scratch());
-    let upgrade = |flags: &[&str]| median(|| migrate_in_place(copy_of(&dir).path(), "3.7", flags));
-    let plain = upgrade(&[]);
-    let with_step = |step: &str| upgrade(&["--steps", &steps_file(folder.path(), step)]);
-    let steps = [
-        ("with a Rust step that sees every key and value", with_step(&rust_step("look"))),
-        ("with a Rust step that changes every value", with_step(&rust_step("append"))),
-        ("with rename-prefix on every key", with_step(RENAME)),
-    ];
-    report("3.2 to 3.7, 1 GB, no steps", plain, &steps);
+    let with_step = |step: &str| migrate_copy(&dir, "3.7", &["--steps", &steps_file(folder.path(), step)]);
+    compare(
+        "3.2 to 3.7, 1 GB, no steps",
+        &|| migrate_copy(&dir, "3.7", &[]),
+        &[
+            ("with a Rust step that sees every key and value", &|| with_step(&rust_step("look"))),
+            ("with a Rust step that changes every value", &|| with_step(&rust_step("append"))),
+            ("with rename-prefix on every key", &|| with_step(RENAME)),
+        ],
+    );
 }
 
 pub fn online() {
@@ -42,7 +43,7 @@ pub fn online() {
         (etcd, folder)
     };
     for size in [2600, 200] {
-        let puts = median(|| {
+        let puts = || {
             let (etcd, _folder) = server(size);
             let pairs: Vec<_> = (0..KEYS).map(|n| (key(n), value(n, size))).collect();
             let put_each = async {
@@ -52,18 +53,16 @@ pub fn online() {
                 }
             };
             timed(|| block_on(put_each))
-        });
-        for (what, step) in [("changing", rust_step("append")), ("renaming", RENAME.into())] {
-            let ours = median(|| {
-                let (etcd, folder) = server(size);
-                let file = steps_file(folder.path(), &step);
-                measure::command(migrate().args(["steps", "apply", "--steps", &file, "--endpoints", &etcd.url()]))
-            });
-            report(
-                &format!("online, {what} {KEYS} keys of {size} bytes"),
-                ours,
-                &[("one put per key, no reads", puts)],
-            );
+        };
+        let apply = |step: &str| {
+            let (etcd, folder) = server(size);
+            let file = steps_file(folder.path(), step);
+            measure::command(migrate().args(["steps", "apply", "--steps", &file, "--endpoints", &etcd.url()]))
+        };
+        let costs = medians(&[&puts, &|| apply(&rust_step("append")), &|| apply(RENAME)]);
+        for (what, ours) in ["changing", "renaming"].into_iter().zip(&costs[1..]) {
+            let job = format!("online, {what} {KEYS} keys of {size} bytes");
+            report(&job, *ours, &[("one put per key, no reads", costs[0])]);
         }
     }
 }
