@@ -135,6 +135,22 @@ fn the_kms_unwraps_each_distinct_key_once_and_several_at_a_time() {
 }
 
 #[test]
+fn the_fields_of_a_kms_v2_value_may_come_in_any_order_and_the_last_data_counts() {
+    let kms = TestKms::start();
+    let keyring = keyring(&[kms.provider("v2")]);
+    let stored = seal(&keyring, 1).remove(0);
+    let body = stored.splitn(6, |byte| *byte == b':').last().unwrap();
+    let prefix = stored.strip_suffix(body).unwrap();
+    let mut others = body;
+    assert_eq!(etcd_migrate::format::wire::take_field(&mut others).unwrap().0, 1);
+    let (data, wrong) = (body.strip_suffix(others).unwrap(), &b"\x0a\x01x"[..]);
+    let opened = |fields: &[&[u8]]| keyring.open(KEY, &[prefix, &fields.concat()].concat()).ok();
+    assert_eq!(opened(&[others, data]).as_deref(), Some(OBJECT));
+    assert_eq!(opened(&[wrong, others, data]).as_deref(), Some(OBJECT));
+    assert_eq!((opened(&[data, others, wrong]), opened(&[others]), opened(&[data])), (None, None, None));
+}
+
+#[test]
 fn a_kms_that_stumbles_is_asked_again() {
     let kms = TestKms::start();
     let keyring = keyring(&[kms.provider("v1")]);
