@@ -107,15 +107,20 @@ pub fn offline() {
     let plain = plain_secrets(SECRETS);
     let sealed = copy_of(&plain);
     rewrite_stopped(sealed.path(), to_aesgcm);
+    let delete_old_files = || {
+        let old = copy_of(&plain);
+        timed(|| old.close().unwrap())
+    };
     let costs = medians(&[
         &|| kubectl_replace(to_aesgcm),
-        &|| copy_and_sync(&db(sealed.path())),
+        &|| copy_and_sync(&db(sealed.path())).then(delete_old_files()),
         &|| rewrite_stopped(copy_of(&plain).path(), to_aesgcm),
         &|| rewrite_stopped(copy_of(&plain).path(), to_kms),
         &|| rewrite_stopped(copy_of(sealed.path()).path(), to_kms),
     ]);
+    let limit = [("cp + fsync of the new db, and rm of the old files", costs[1])];
     for (job, ours) in ["plain to aesgcm", "plain to KMS v2", "aesgcm to KMS v2"].into_iter().zip(&costs[2..]) {
-        report_beside_kubectl(job, SECRETS, *ours, costs[0], &[("cp + fsync of the new db", costs[1])]);
+        report_beside_kubectl(job, SECRETS, *ours, costs[0], &limit);
     }
 }
 

@@ -43,26 +43,31 @@ pub fn online() {
         (etcd, folder)
     };
     for size in [2600, 200] {
-        let puts = || {
+        let key_by_key = |rename: bool| {
             let (etcd, _folder) = server(size);
             let pairs: Vec<_> = (0..KEYS).map(|n| (key(n), value(n, size))).collect();
-            let put_each = async {
+            let write_each = async {
                 let mut client = etcd.client().await;
                 for (key, value) in pairs {
-                    client.put(key, value, None).await.unwrap();
+                    if rename {
+                        client.put(key.replace("/registry/", "/moved/"), value, None).await.unwrap();
+                        client.delete(key, None).await.unwrap();
+                    } else {
+                        client.put(key, value, None).await.unwrap();
+                    }
                 }
             };
-            timed(|| block_on(put_each))
+            timed(|| block_on(write_each))
         };
         let apply = |step: &str| {
             let (etcd, folder) = server(size);
             let file = steps_file(folder.path(), step);
             measure::command(migrate().args(["steps", "apply", "--steps", &file, "--endpoints", &etcd.url()]))
         };
-        let costs = medians(&[&puts, &|| apply(&rust_step("append")), &|| apply(RENAME)]);
-        for (what, ours) in ["changing", "renaming"].into_iter().zip(&costs[1..]) {
-            let job = format!("online, {what} {KEYS} keys of {size} bytes");
-            report(&job, *ours, &[("one put per key, no reads", costs[0])]);
-        }
+        let costs =
+            medians(&[&|| apply(&rust_step("append")), &|| apply(RENAME), &|| key_by_key(false), &|| key_by_key(true)]);
+        let peers = [("one put per key, no reads", costs[2]), ("a put and a delete per key, no reads", costs[3])];
+        report(&format!("online, changing {KEYS} keys of {size} bytes"), costs[0], &peers[..1]);
+        report(&format!("online, renaming {KEYS} keys of {size} bytes"), costs[1], &peers);
     }
 }
