@@ -17,6 +17,8 @@ use crate::version::{Feature, Minor};
 const STRAGGLER_TIME: Duration = Duration::from_millis(300);
 /// How long such an etcd may hold the db's lock before it exits.
 const STRAGGLER_EXIT: Duration = Duration::from_secs(5);
+/// The size that etcd gives each file of its WAL.
+const SEGMENT_BYTES: u64 = 64_000_000;
 /// Beyond the new files: the journal, directories, and etcd's first writes.
 const SPARE_BYTES: u64 = 1 << 20;
 
@@ -184,8 +186,10 @@ impl DataDir {
             (raft.applied, raft.applied_term, raft.state.commit) =
                 (raft.applied + 1, raft.state.term, raft.applied + 1);
         }
-        // Nothing reads the old WAL again, and the new db can use its place in the page cache.
-        let segments = self.layout.segments()?;
+        // Nothing reads the old WAL again, and the new db can use its place in the page cache. Freeing more than
+        // that only takes time.
+        let mut segments = self.layout.segments()?;
+        segments.truncate((member.v3.history.bytes() / SEGMENT_BYTES) as usize);
         parallel::for_each(&segments, |name| uncache(&self.layout.wal.join(name.to_string())));
         let staged = self.stage_for(member, target, version)?;
         let written = staged.written;
