@@ -1,6 +1,7 @@
 //! Work on all cores whose results are needed in order.
 
 use std::collections::BTreeMap;
+use std::mem::DropGuard;
 use std::sync::{Condvar, Mutex, PoisonError};
 
 use crate::error::Result;
@@ -25,18 +26,6 @@ struct Queue<T, C> {
     stopped: bool,
 }
 
-/// Wakes the other threads when one panics, so that the panic surfaces instead of a hang.
-struct Abandon<'a, T, C>(&'a Mutex<Queue<T, C>>, &'a Condvar);
-
-impl<T, C> Drop for Abandon<'_, T, C> {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            self.0.lock().unwrap_or_else(PoisonError::into_inner).stopped = true;
-            self.1.notify_all();
-        }
-    }
-}
-
 /// Calls `produce(0..count)` on all cores and `consume` on each result in order, stopping at the first error.
 ///
 /// A result whose turn has come is consumed by the thread that made it, while it is still in that core's cache.
@@ -59,7 +48,13 @@ pub fn in_order<T: Send>(
         })
     };
     let work = || {
-        let _abandon = Abandon(&shared, &advanced);
+        // Wakes the other threads when this one panics, so that the panic surfaces instead of a hang.
+        let _abandon = DropGuard::new((), |()| {
+            if std::thread::panicking() {
+                shared.lock().unwrap_or_else(PoisonError::into_inner).stopped = true;
+                advanced.notify_all();
+            }
+        });
         while let Some(mine) = claim() {
             let produced = produce(mine);
             let mut queue = lock();

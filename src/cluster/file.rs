@@ -72,7 +72,7 @@ impl ClusterFile {
         let mut file: Self = crate::yaml::read(path)?;
         let absolute = std::path::absolute(path).cannot("resolve", path)?;
         let folder = absolute.parent().expect("a file has a parent").to_owned();
-        if file.state_dir.as_os_str().is_empty() {
+        if file.state_dir.is_empty() {
             file.state_dir = absolute.with_extension("state");
         }
         // With the commands driver these are paths on other hosts.

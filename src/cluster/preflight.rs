@@ -182,7 +182,7 @@ fn summary(goal: &Goal, seen: &Observation) -> String {
 
 pub(super) fn halted(reason: Reason, goal: &Goal, look: &Look) -> Error {
     let error = Error::failed(reason.describe(&goal.names())).note(format!("{}.", summary(goal, &look.seen)));
-    let hints = look.errors().find(|cause| !cause.hints.is_empty()).map_or(Vec::new(), |cause| cause.hints.clone());
+    let hints = look.errors().find(|cause| !cause.hints.is_empty()).map_or_default(|cause| cause.hints.clone());
     look.errors().fold(Error { hints, ..error }, |error, cause| error.note(&cause.message))
 }
 

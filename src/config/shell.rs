@@ -129,7 +129,7 @@ fn word(text: &str) -> (String, usize) {
 /// Where etcd is named as the program: `etcd`, `/usr/bin/etcd-3.5.21` or `ExecStart=/usr/bin/etcd`.
 pub fn program_among(words: &[&str]) -> Option<usize> {
     let names_etcd = |word: &str| {
-        let path = word.strip_prefix("ExecStart=").unwrap_or(word);
+        let path = word.trim_prefix("ExecStart=");
         let suffix = path.rsplit('/').next().and_then(|file| file.strip_prefix("etcd"));
         let versioned = |suffix: &str| suffix.trim_start_matches(['-', ':', 'v']).starts_with(char::is_numeric);
         !path.contains('=') && suffix.is_some_and(|suffix| suffix.is_empty() || versioned(suffix))

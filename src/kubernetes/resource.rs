@@ -3,7 +3,6 @@
 //! A key is `PREFIX/RESOURCE-PREFIX/[NAMESPACE/]NAME`. The resource prefix of a built-in is its plural with no group,
 //! but for a few irregular ones; that of a custom resource is `GROUP/PLURAL`.
 
-use std::convert::Infallible;
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
@@ -81,9 +80,9 @@ impl Default for DataPrefix {
 }
 
 impl FromStr for DataPrefix {
-    type Err = Infallible;
+    type Err = !;
 
-    fn from_str(prefix: &str) -> Result<Self, Infallible> {
+    fn from_str(prefix: &str) -> Result<Self, !> {
         Ok(Self::new(prefix))
     }
 }

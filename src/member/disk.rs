@@ -64,7 +64,7 @@ impl From<&Metadata> for Ownership {
 
 /// The directory that holds `path`, also when `path` is a bare name.
 pub fn parent_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    path.parent().filter(|parent| !parent.is_empty()).unwrap_or(Path::new("."))
 }
 
 /// Gives the memory that caches a file back to the system. Only a hint, so it cannot fail.

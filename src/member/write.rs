@@ -200,5 +200,5 @@ fn check_same(what: &str, same: bool) -> Result<()> {
         Error::failed(format!("what was read back differs from what was written, in {what}"))
             .hint("check the disk and the memory of this machine; if they are sound, this is a bug in migrate")
     };
-    same.then_some(()).ok_or_else(differs)
+    same.ok_or_else(differs)
 }

@@ -79,7 +79,7 @@ fn both_stores(found: &Found, goal: &Goal) -> Blocker {
         (Some(_), None) if v2.accounts > 0 => ", with users or roles".into(),
         (Some(_), None) => String::new(),
     };
-    reason += &v2.clashes.as_ref().map_or(String::new(), |keys| format!("; in both, with different values: {keys}"));
+    reason += &v2.clashes.as_ref().map_or_default(|keys| format!("; in both, with different values: {keys}"));
 
     let to_v2 = goal.storage == Some(Etcd2) || !goal.minor().has(Feature::Db);
     let choices = [

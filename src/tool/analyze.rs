@@ -208,7 +208,7 @@ impl Display for Analysis {
         writeln!(f, "Live      {} in {}", size(live_bytes), count(keys, "key"))?;
         writeln!(f, "History   {} in {}", size(history_bytes), count(revisions - keys, "old revision"))?;
         if self.db_bytes > 0 {
-            let free = self.free_bytes.map_or(String::new(), |free| format!(", of which {} is free pages", size(free)));
+            let free = self.free_bytes.map_or_default(|free| format!(", of which {} is free pages", size(free)));
             writeln!(f, "Db        {}{free}", size(self.db_bytes))?;
             let (now, latest) = (size(self.compact_saves), size(self.compact_latest_saves));
             writeln!(f, "Saving    about {now} by `migrate compact`, and {latest} with --revision latest")?;

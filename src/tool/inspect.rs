@@ -197,7 +197,7 @@ impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut line = |label: &str, text: String| writeln!(f, "{label:<9} {text}");
         let undecided = if self.version_decided { "" } else { " or later: no cluster version is recorded" };
-        let downgrade = self.downgrading_to.map_or(String::new(), |to| format!(", being downgraded to {to}"));
+        let downgrade = self.downgrading_to.map_or_default(|to| format!(", being downgraded to {to}"));
         line("Version", format!("{}{undecided}{downgrade}", self.version))?;
         line("Storage", self.storage.into())?;
         if matches!(self.storage, "etcd2" | "both") {

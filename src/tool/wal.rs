@@ -166,7 +166,7 @@ impl Describer {
             V3::RoleDelete(role) => format!("role delete {}", printable(&role.name)),
             V3::RoleGet(role) => format!("role get {}", printable(&role.name)),
             V3::RoleGrantPermission(grant) => {
-                let keys = grant.permission.as_ref().map_or(String::new(), |permission| range(permission.range()));
+                let keys = grant.permission.as_ref().map_or_default(|permission| range(permission.range()));
                 format!("role grant-permission {} {keys}", printable(&grant.role))
             }
             V3::RoleRevokePermission(revoke) => {

@@ -2,7 +2,6 @@
 // `wit-bindgen c` generates the same for a toolchain that has a libc; this header needs none.
 #pragma once
 
-#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 

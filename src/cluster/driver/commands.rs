@@ -91,7 +91,7 @@ fn fill(word: &str, values: &Values) -> Result<String> {
     let mut after_dollar = filled.ends_with('$');
     for piece in pieces {
         let (inside, rest) = piece.split_once('}').unwrap_or_default();
-        let name = inside.strip_suffix(":shell").unwrap_or(inside);
+        let name = inside.trim_suffix(":shell");
         let is_name = name.starts_with(|c: char| c.is_ascii_alphabetic())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '_' | '-'));
         if is_name && !after_dollar {

@@ -64,7 +64,7 @@ impl Bolt {
 
     fn freelist(&self) -> Result<Vec<u64>> {
         let node = self.node(self.meta.freelist)?;
-        let mut ids = node[HEADER..].chunks_exact(8).map(|id| u64_at(id, 0));
+        let mut ids = node[HEADER..].as_chunks().0.iter().copied().map(u64::from_le_bytes);
         // A count that does not fit the header stands in the first slot.
         let count = match u16_at(&node, 10) {
             u16::MAX => ids.next().unwrap_or(0) as usize,

@@ -248,9 +248,9 @@ fn table_end(node: &[u8]) -> usize {
 }
 
 /// The elements of a node, with their offsets.
-fn elements(node: &[u8], flags: u16) -> Option<impl Iterator<Item = (usize, &[u8])>> {
+fn elements(node: &[u8], flags: u16) -> Option<impl Iterator<Item = (usize, &[u8; ELEMENT])>> {
     let table = node.get(HEADER..table_end(node))?;
-    (u16_at(node, 8) == flags).then(|| (HEADER..).step_by(ELEMENT).zip(table.chunks_exact(ELEMENT)))
+    (u16_at(node, 8) == flags).then(|| (HEADER..).step_by(ELEMENT).zip(table.as_chunks().0))
 }
 
 fn push_children(branch: &[u8], tree: &mut Tree) -> Option<()> {

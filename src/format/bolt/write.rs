@@ -71,7 +71,7 @@ impl Leaves {
     ) {
         let start = self.pages.len();
         let size = HEADER + items.clone().map(|(key, value, _)| ELEMENT + key.len() + value.len()).sum::<usize>();
-        self.nodes.push((items.clone().next().map_or(Vec::new(), |(key, ..)| key.into()), start));
+        self.nodes.push((items.clone().next().map_or_default(|(key, ..)| key.into()), start));
         push_header(&mut self.pages, 0, flags, items.len(), size.div_ceil(PAGE));
         let mut offset = items.len() * ELEMENT;
         for (key, value, child) in items.clone() {

@@ -175,7 +175,7 @@ fn change_membership(membership: &mut Membership, request: &Request) -> Option<u
     let published = match request {
         Request::ConfChange(change) => return membership.apply(change),
         Request::V2(request) if request.is_cluster_entry() => {
-            let id = request.path.strip_prefix(b"/0/members/")?.strip_suffix(b"/attributes")?;
+            let id = request.path.strip_circumfix(b"/0/members/", b"/attributes")?;
             let peer: Peer = serde_json::from_slice(&request.value).ok()?;
             membership.publish(Id::from_hex(id)?, &peer.name, &peer.client_urls)
         }

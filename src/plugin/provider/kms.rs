@@ -291,7 +291,7 @@ impl Kms {
         // A KMS that serves one call at a time, as an HSM may, would otherwise time out on its own queue for ever.
         let overloaded = |status: &Status| matches!(status.code(), Code::DeadlineExceeded | Code::ResourceExhausted);
         if answer.as_ref().is_err_and(overloaded)
-            && self.spare_permits.fetch_update(Relaxed, Relaxed, |spare| spare.checked_sub(1)).is_ok()
+            && self.spare_permits.try_update(Relaxed, Relaxed, |spare| spare.checked_sub(1)).is_ok()
         {
             permit.forget();
         }
@@ -345,7 +345,7 @@ fn unstorable(api: Api, wrapped: &Wrapped) -> Option<&'static str> {
         allowed && (1..=63).contains(&label.len()) && !label.starts_with('-') && !label.ends_with('-')
     };
     let is_domain = |name: &String| {
-        let name = name.strip_suffix('.').unwrap_or(name);
+        let name = name.trim_suffix('.');
         name.len() <= 253 && name.contains('.') && name.split('.').all(is_label)
     };
     let annotations: usize = wrapped.annotations.iter().map(|(name, value)| name.len() + value.len()).sum();

@@ -106,15 +106,9 @@ fn static_pods_are_rolled_with_their_flags_translated_and_no_stray_manifest() {
     let check = json!({"check": ["sh", "-c", "echo \"$0\" >> pulled", "{image}"]});
     cluster.describe(json!({"driver": "static-pod", "members": members, "commands": check}));
 
-    struct Done<'a>(&'a AtomicBool);
-    impl Drop for Done<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Ordering::Relaxed);
-        }
-    }
     let done = AtomicBool::new(false);
     std::thread::scope(|scope| {
-        let _done = Done(&done);
+        let _done = std::mem::DropGuard::new(&done, |done| done.store(true, Ordering::Relaxed));
         for folder in cluster.nodes.iter().map(folder) {
             let (done, mut running) = (&done, None);
             scope.spawn(move || {

@@ -1,7 +1,6 @@
 //! A KMS plugin as `tests/fixtures/kubernetes/README.md` describes it, with switches for its failures.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -136,7 +135,7 @@ impl TestKms {
     }
 }
 
-async fn route(state: Arc<Mutex<State>>, request: http::Request<Body>) -> Result<http::Response<Body>, Infallible> {
+async fn route(state: Arc<Mutex<State>>, request: http::Request<Body>) -> Result<http::Response<Body>, !> {
     fn v1(request: V1Request) -> Result<Vec<u8>, Status> {
         (request.version == "v1beta1").then_some(request.payload).ok_or_else(|| Status::invalid_argument("version"))
     }

@@ -121,7 +121,7 @@ fn assert_reported(dir: &Path, what: &str) {
 #[test]
 fn a_branch_that_points_to_itself_is_a_cycle() {
     let dir = KILLED.with(DB, |bytes| {
-        for page in bytes.chunks_exact_mut(4096).filter(|page| page[8..10] == [1, 0]) {
+        for page in bytes.as_chunks_mut::<4096>().0.iter_mut().filter(|page| page[8..10] == [1, 0]) {
             page.copy_within(0..8, 24);
         }
     });

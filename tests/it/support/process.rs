@@ -58,8 +58,8 @@ impl Run {
 #[track_caller]
 pub fn run(command: &mut Command) -> Run {
     let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
-    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    Run { code: output.status.code().unwrap_or(-1), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    let text = String::from_utf8_lossy_owned;
+    Run { code: output.status.code().unwrap_or(-1), stdout: text(output.stdout), stderr: text(output.stderr) }
 }
 
 /// A command that none of the caller's variables can configure.
@@ -136,13 +136,13 @@ impl Daemon {
     }
 
     pub fn log(&self) -> String {
-        String::from_utf8_lossy(&std::fs::read(self.log.path()).unwrap()).into_owned()
+        String::from_utf8_lossy_owned(std::fs::read(self.log.path()).unwrap())
     }
 
     /// The most memory that it has had resident so far.
     pub fn peak_megabytes(&self) -> f64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
-        let kilobytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB")).unwrap();
+        let kilobytes = status.lines().find_map(|line| line.strip_circumfix("VmHWM:", "kB")).unwrap();
         kilobytes.trim().parse::<f64>().unwrap() / 1000.0
     }
 
