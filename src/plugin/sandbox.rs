@@ -97,11 +97,10 @@ impl<T> Sandbox<T> {
                 format!("the plugin did not answer within its time limit of {}", humantime::format_duration(time))
             }
             Some(Trap::UnreachableCodeReached) => "the plugin trapped: it panicked or aborted".into(),
-            Some(_) => format!("the plugin trapped: {}", text.trim_start_matches("wasm trap: ")),
-            // wasmtime keeps the type of this error private.
-            None if text.contains("fuel") => {
+            Some(Trap::HostcallFuelExhausted) => {
                 format!("the plugin returned more than its limit of {} from one call", size(output as u64))
             }
+            Some(_) => format!("the plugin trapped: {}", text.trim_prefix("wasm trap: ")),
             None => format!("the plugin broke its contract: {text}"),
         })
     }
