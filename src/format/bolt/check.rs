@@ -42,7 +42,7 @@ impl Bolt {
         if self.meta.stores_freelist() {
             listed_free = self.freelist()?;
             take(self.pages_of(self.meta.freelist)?)?;
-            listed_free.iter().try_for_each(|&page| take(page..page.saturating_add(1)))?;
+            listed_free.iter().try_for_each(|&page| take(page..page + 1))?;
         }
         census.used = taken.iter().filter(|taken| **taken).count() as u64 - listed_free.len() as u64;
         census.free = self.meta.pages - census.used;
@@ -73,6 +73,10 @@ impl Bolt {
         if u16_at(&node, 8) != FREELIST_PAGE || count > ids.len() {
             return Err(self.damaged(self.meta.freelist, "is not a sound freelist"));
         }
-        Ok(ids.take(count).collect())
+        let among_pages = |id| {
+            let beyond = || format!("lists page {id} as free, which the db does not have");
+            (id < self.meta.pages).then_some(id).ok_or_else(|| self.damaged(self.meta.freelist, beyond()))
+        };
+        ids.take(count).map(among_pages).collect()
     }
 }

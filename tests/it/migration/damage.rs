@@ -129,6 +129,22 @@ fn a_branch_that_points_to_itself_is_a_cycle() {
 }
 
 #[test]
+fn a_freelist_that_names_a_page_beyond_the_db_is_reported() {
+    let fixture = small("v3.5-kill9");
+    migrate_to(&fixture.path, "3.7", &[]).ok();
+    let db = fixture.path.join("member/snap/db");
+    let mut bytes = fs::read(&db).unwrap();
+    for page in [bytes.len() as u64 / 4096, u64::MAX - 1, u64::MAX] {
+        // In a db that migrate wrote, page 2 is an empty freelist.
+        let freelist = &mut bytes[2 * 4096..];
+        freelist[10] = 1;
+        freelist[16..24].copy_from_slice(&page.to_le_bytes());
+        fs::write(&db, &bytes).unwrap();
+        verify(&fixture.path).exits(1).says(&format!("page 2 lists page {page} as free, which the db does not have"));
+    }
+}
+
+#[test]
 fn an_absurd_length_in_the_wal_is_not_taken_for_its_end() {
     let mut offsets = Vec::new();
     let visit = |offset, _: wal::Record<'_>| {
